@@ -1,0 +1,1 @@
+"""Staging buffers, and the process on each node that writes them out."""

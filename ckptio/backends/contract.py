@@ -1,0 +1,85 @@
+"""What ckptio needs from a storage. A backend moves bytes and knows nothing of checkpoints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+Chunks = Callable[[], Iterable[memoryview]]
+"""Gives a file's bytes from the start; a retry calls it again. A chunk is valid until the next is taken."""
+
+
+class Item(NamedTuple):
+    """A file or a folder in a listing."""
+
+    name: str
+    is_folder: bool
+
+
+class Stream(Protocol):
+    """A range of a file, read from front to back."""
+
+    def take(self, count: int, into: memoryview | None = None) -> memoryview:
+        """The next `count` bytes, or fewer if the file ends there.
+
+        `into` offers `count` bytes of room. A stream that fills it returns that very object; otherwise it
+        returns memory of its own, valid until the next call.
+        """
+
+
+class Backend(ABC):
+    """One folder of a storage, safe to use from many threads.
+
+    Paths are relative to that folder, use `/`, and are literal: no character is a pattern. Every method
+    ends within about `timeout` seconds of its last progress. A missing file raises `NotFoundError`; any
+    other failure raises `StorageError`, with no credential in its text.
+    """
+
+    url: str
+    """The folder's absolute URL or path, without credentials: fit to print, and to compare."""
+
+    threads: int = 8
+    """How many transfers are worth having in flight."""
+
+    read_size: int = 16 << 20
+    """How many bytes one `open` should cover, where there is a choice."""
+
+    in_process: bool = False
+    """True if no other process can see the files."""
+
+    @abstractmethod
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        """Check the URL and the user's `storage_options`, or raise `ConfigError`. Touches no storage."""
+
+    @abstractmethod
+    def list(self, folder: str = "") -> Sequence[Item]:
+        """What a folder holds now, never from a cache. Empty only if the storage says nothing is there."""
+
+    @abstractmethod
+    def get(self, path: str, limit: int) -> bytes:
+        """A whole file, or its first `limit` bytes if it is longer."""
+
+    @abstractmethod
+    def open(self, path: str, start: int, stop: int) -> AbstractContextManager[Stream]:
+        """Read the bytes from `start` up to `stop`."""
+
+    @abstractmethod
+    def write(self, path: str, size: int, chunks: Chunks) -> None:
+        """Store a file, making its folders. A crash may leave a part of it, until `sync` has returned."""
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> bool:
+        """Publish a small file whole and durably, unless the path is taken. Never replaces a file.
+
+        Returns whether the path now holds `data`, so that repeating a call is harmless.
+        """
+
+    @abstractmethod
+    def delete(self, paths: Sequence[str]) -> None:
+        """Remove files. One that is already gone is no error."""
+
+    def sync(self, folders: Iterable[str]) -> None:  # noqa: B027
+        """Make the writes and deletions in these folders survive a power loss, and the folders themselves."""
+
+    def delete_folder(self, folder: str) -> None:  # noqa: B027
+        """Remove a folder if it is empty."""

@@ -1,0 +1,1 @@
+"""What a run needs to continue: modules, optimizers, loaders and random state."""

@@ -1,0 +1,40 @@
+"""The contract for state that knows how to follow a run to another world size."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an entry stands in the running job."""
+
+    name: str
+    """The entry's key in `state`."""
+    rank: int
+    world_size: int
+    job: str
+    """Random hex digits that all ranks of one checkpointer share, and no other checkpointer has."""
+
+
+class Portable(ABC):
+    """An entry that is shown every rank's saved state, and picks or derives its own."""
+
+    kind: ClassVar[str]
+    """Stored with the entry, so that the command line can explain it without torch."""
+
+    @abstractmethod
+    def capture(self, place: Place) -> Any:
+        """This rank's state as plain data. Changes nothing, and talks to no other rank."""
+
+    @abstractmethod
+    def plan_restore(
+        self, place: Place, saved: Mapping[int, Any], saved_world_size: int
+    ) -> Callable[[], None]:
+        """Check that `saved` fits, or raise `StateMismatchError`, and return what applies it.
+
+        `saved` maps each rank that had the entry to what it captured. It reads on demand, so look
+        only at the ranks that matter. Nothing may change before the returned function is called,
+        which happens once every rank has read and checked the whole checkpoint.
+        """

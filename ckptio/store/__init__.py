@@ -1,0 +1,1 @@
+"""Checkpoints in a backend: writers, the reader, commits, the catalog and retention."""

@@ -1,0 +1,1 @@
+"""Torch objects as named regions: plans, device copies and ranks."""

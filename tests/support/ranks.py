@@ -1,0 +1,151 @@
+"""Run a function as the ranks of a job, each a real process.
+
+The processes are forked from a server that has imported torch once, so a job starts in a fraction of a
+second. Every process starts from another seed, as a restarted job does.
+"""
+
+import multiprocessing
+import os
+import pickle
+import random
+import socket
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["pytest", "torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
+)
+
+
+@dataclass
+class Died:
+    """The outcome of a rank that ended without returning or raising."""
+
+    exitcode: int
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _main(pipe, function, args, kwargs, rank, world, port, env):
+    os.environ.clear()
+    os.environ.update(env)
+    multiprocessing.set_start_method("fork", force=True)
+
+    import numpy
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    torch.seed()
+    numpy.random.seed()
+    random.seed()
+    try:
+        if world > 1:
+            timeout = timedelta(seconds=120)
+            store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
+        outcome = function(*args, **kwargs)
+    except BaseException as error:
+        error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
+        outcome = error
+    try:
+        data = pickle.dumps(outcome)
+    except Exception:
+        data = pickle.dumps(RuntimeError(f"{outcome!r} {getattr(outcome, '__notes__', '')}"))
+    pipe.send_bytes(data)
+    pipe.recv_bytes()  # Leaving early would break a collective that a slower rank is still in.
+    sys.stdout.flush()
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(0)
+
+
+class Job:
+    """Started ranks. `nodes` splits them evenly into nodes; one rank runs without torch.distributed."""
+
+    def __init__(self, world, function, *args, nodes=1, env=None, **kwargs):
+        port = 0
+        if world > 1:
+            from torch.distributed import TCPStore
+
+            self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            port = self._store.port
+        self.processes, self._pipes = [], []
+        local = world // nodes
+        for rank in range(world):
+            launcher = {
+                "RANK": rank,
+                "WORLD_SIZE": world,
+                "LOCAL_RANK": rank % local,
+                "LOCAL_WORLD_SIZE": local,
+                "GROUP_RANK": rank // local,
+                "GLOO_SOCKET_IFNAME": "lo",
+            }
+            merged = {**os.environ, **(launcher if world > 1 else {}), **(env or {})}
+            variables = {name: str(value) for name, value in merged.items() if value is not None}
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(
+                target=_main, args=(theirs, function, args, kwargs, rank, world, port, variables)
+            )
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self._pipes.append(ours)
+
+    def outcomes(self, timeout=200):
+        """What each rank returned or raised, or `Died`."""
+        outcomes = {}
+        deadline = time.monotonic() + timeout
+        try:
+            while len(outcomes) < len(self.processes):
+                pending = [rank for rank in range(len(self.processes)) if rank not in outcomes]
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"ranks {pending} are still running; the others gave {outcomes}")
+                wait([self._pipes[rank] for rank in pending], 0.05)
+                for rank in pending:
+                    self._collect(rank, outcomes)
+        finally:
+            for rank, process in enumerate(self.processes):
+                if rank in outcomes and process.is_alive():
+                    self._pipes[rank].send_bytes(b"")
+                    process.join(10)
+                process.kill()
+                process.join()
+                self._pipes[rank].close()
+            self._store = None
+        return [outcomes[rank] for rank in sorted(outcomes)]
+
+    def _collect(self, rank, outcomes):
+        process, pipe = self.processes[rank], self._pipes[rank]
+        try:
+            if pipe.poll():
+                outcomes[rank] = pickle.loads(pipe.recv_bytes())
+                return
+        except (EOFError, ConnectionError):
+            process.join()
+        if not process.is_alive():
+            outcomes[rank] = Died(process.exitcode)
+
+
+def outcomes(world, function, *args, **kwargs):
+    """Run a job, and give what each rank returned or raised, or `Died`."""
+    return Job(world, function, *args, **kwargs).outcomes()
+
+
+def run(world, function, *args, **kwargs):
+    """Run a job that must succeed, and give what each rank returned."""
+    results = outcomes(world, function, *args, **kwargs)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    assert not any(isinstance(result, Died) for result in results), results
+    return results
