@@ -1,0 +1,6 @@
+"""Bytes in and out of a storage. This is the only layer that looks at the scheme of a URL."""
+
+from ckptio.backends.contract import Backend, Chunks, Item, Stream
+from ckptio.backends.registry import open_backend
+
+__all__ = ["Backend", "Chunks", "Item", "Stream", "open_backend"]
