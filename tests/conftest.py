@@ -18,7 +18,7 @@ os.environ.update(
     AWS_ENDPOINT_URL=f"http://127.0.0.1:{_CLOSED_PORT.getsockname()[1]}",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-    no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy", os.environ.get("NO_PROXY"))])),  # noqa: SIM112
+    no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy", os.environ.get("NO_PROXY"))])),
 )
 
 
