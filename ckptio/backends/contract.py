@@ -83,3 +83,7 @@ class Backend(ABC):
 
     def delete_folder(self, folder: str) -> None:  # noqa: B027
         """Remove a folder if it is empty."""
+
+    def caveats(self) -> Sequence[str]:
+        """A sentence for each promise that this storage cannot keep. May write a file, and deletes it again."""
+        return []

@@ -1,0 +1,279 @@
+"""Any fsspec file system, through the few calls that take their paths literally and hide no errors."""
+
+import difflib
+import os
+import posixpath
+import re
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import fsspec
+from fsspec.implementations.memory import MemoryFileSystem
+
+from ckptio.backends.contract import Backend, Chunks, Item, Stream
+from ckptio.backends.redact import redact, redact_url
+from ckptio.errors import CheckpointError, ConfigError, NotFoundError, StorageError
+
+T = TypeVar("T")
+
+_CHAIN = re.compile(r"::[\w+.-]+://")
+_NO_CACHES = {"skip_instance_cache": True, "use_listings_cache": False}
+_STAGED = ".ckptio-staged."
+_MEMORY_LOCKS: dict[int, Any] = {}  # By process id. All memory:// instances share one store.
+
+
+def _driver(scheme: str) -> Any:
+    if scheme not in (known := fsspec.available_protocols() + list(fsspec.registry)):
+        close = difflib.get_close_matches(scheme, known, 1)
+        hint = (
+            f"Did you mean {close[0]}://?" if close else "Use a path, s3://, or a scheme that fsspec knows."
+        )
+        raise ConfigError(f"No storage goes by {scheme}://. {hint}")
+    try:
+        return fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        raise ConfigError(f"{scheme}:// needs a package that is not installed: {error}") from error
+
+
+class GenericBackend(Backend):
+    """`options` go to the file system's class, on first use: many connect as they are made."""
+
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        head, _, path = url.partition("://")
+        schemes = head.split("::") + [link[2:-3] for link in _CHAIN.findall(path)]
+        drivers = [_driver(scheme) for scheme in schemes]
+        if len(drivers) == 1 and not path:
+            raise ConfigError(f"The URL {url} names no folder.")
+        self._url, self._timeout, self._drivers = url, timeout, drivers
+        try:
+            self._options = {**drivers[0]._get_kwargs_from_urls(url), **options, **_NO_CACHES}
+        except ValueError:
+            raise ConfigError(f"The {head}:// URL has a malformed host or port.") from None
+        self.in_process = issubclass(drivers[-1], MemoryFileSystem)
+        self.url = url.rstrip("/") if self.in_process else redact_url(url).rstrip("/")
+        # A driver that is not asynchronous has one connection, which threads would garble.
+        self._concurrent = all(driver.async_impl for driver in drivers)
+        self.threads = 8 if self._concurrent else 1
+        # By process id, since neither a lock nor a connection survives a fork.
+        self._locks = _MEMORY_LOCKS if self.in_process else {}
+        self._connections: dict[int, tuple[Any, str]] = {}
+
+    def list(self, folder: str = "") -> Sequence[Item]:
+        return [item for item in self._call("list", folder, _list) if not item.name.startswith(_STAGED)]
+
+    def get(self, path: str, limit: int) -> bytes:
+        return self._call("read", path, partial(_get, limit=limit), missing=NotFoundError)
+
+    def open(self, path: str, start: int, stop: int) -> AbstractContextManager[Stream]:
+        def fetch(first: int, last: int) -> bytes:
+            read = partial(_read, start=first, stop=last)
+            return self._call("read", path, read, missing=NotFoundError)
+
+        size = self._call("read", path, _size, missing=NotFoundError)
+        return nullcontext(_Range(fetch, start, min(stop, size), self.read_size))
+
+    def write(self, path: str, size: int, chunks: Chunks) -> None:
+        # An open file ties up the connection, so no other thread's call may come between its chunks.
+        with self._turn():
+            file = self._call("write", path, _open_new)
+            try:
+                for chunk in chunks():
+                    # A copy, since a driver may keep what it is given, and the chunk's memory is reused.
+                    self._call("write", path, partial(lambda *_, data: file.write(data), data=bytes(chunk)))
+            except BaseException:
+                with suppress(StorageError):
+                    self._call("write", path, lambda *_: file.close())
+                raise
+            self._call("write", path, lambda *_: file.close())
+
+    def create(self, path: str, data: bytes) -> bool:
+        return self._call("create", path, partial(_create, data=data))
+
+    def delete(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            self._call("delete", path, _delete)
+
+    def delete_folder(self, folder: str) -> None:
+        self._call("delete", folder, _delete_folder)
+
+    def caveats(self) -> Sequence[str]:
+        if self.in_process:
+            return ["The files are in this process's memory, and end with it."]
+        return [
+            "fsspec cannot flush a file: whether a commit survives a power loss is up to the storage.",
+            "fsspec cannot promise an exclusive create: of two jobs that commit to one URL at the same "
+            "instant, both may report success.",
+        ]
+
+    def _turn(self) -> AbstractContextManager[object]:
+        """Needs no deadline: whoever has the turn has one for each step."""
+        return nullcontext() if self._concurrent else self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def _call(
+        self,
+        verb: str,
+        path: str,
+        work: Callable[[Any, str], T],
+        missing: type[CheckpointError] = StorageError,
+    ) -> T:
+        """Call `work(fs, full path)` on a thread that can be left behind: drivers have no deadline."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                fs, root = self._connect()
+                outcome.set_result(work(fs, posixpath.join(root, path) if path else root))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        with self._turn():
+            threading.Thread(target=run, name="ckptio-fsspec", daemon=True).start()
+            ended = wait([outcome], self._timeout).done
+        place = f"{self.url}/{path}".rstrip("/")
+        if not ended:
+            self._connections.pop(os.getpid(), None)
+            raise StorageError(f"Cannot {verb} {place}: no answer within {self._timeout:g} s.")
+        error = outcome.exception()
+        if error is None or isinstance(error, CheckpointError):
+            return outcome.result()
+        if isinstance(error, FileNotFoundError) and missing is NotFoundError:
+            raise NotFoundError(f"{place} does not exist.")
+        self._connections.pop(os.getpid(), None)  # It may be broken; the next call makes a new one.
+        raise StorageError(f"Cannot {verb} {place}: {self._explain(error)}")
+
+    def _connect(self) -> tuple[Any, str]:
+        if connection := self._connections.get(os.getpid()):
+            return connection
+        driver = self._drivers[0]
+        try:
+            if len(self._drivers) > 1:
+                fs, root = fsspec.url_to_fs(self._url, **self._options)
+            else:
+                # Not `url_to_fs`, which would cut a name at "::".
+                fs, root = driver(**self._options), driver._strip_protocol(self._url)
+        except TypeError as error:
+            raise ConfigError(f"Wrong storage_options for {self.url}: {self._explain(error)}") from None
+        except Exception as error:
+            raise StorageError(f"Cannot connect to {self.url}: {self._explain(error)}") from None
+        return self._connections.setdefault(os.getpid(), (fs, root.rstrip("/") or root))
+
+    def _explain(self, error: BaseException) -> str:
+        return redact(f"{type(error).__name__}: {error}", self._options)
+
+
+class _Range:
+    def __init__(self, fetch: Callable[[int, int], bytes], start: int, stop: int, step: int) -> None:
+        self._fetch, self._position, self._stop, self._step = fetch, start, stop, step
+        self._held = memoryview(b"")
+
+    def take(self, count: int, into: memoryview | None = None) -> memoryview:
+        if len(self._held) < count and self._position + len(self._held) < self._stop:
+            stop = min(self._position + max(count, self._step), self._stop)
+            self._held = memoryview(self._fetch(self._position, stop))
+        taken, self._held = self._held[:count], self._held[count:]
+        self._position += len(taken)
+        return taken
+
+
+def _ls(fs: Any, folder: str) -> list[Item]:
+    fs.invalidate_cache()  # Some drivers keep a cache whatever they are told.
+    names = ((entry["name"].rstrip("/"), entry["type"]) for entry in fs.ls(folder, detail=True))
+    return [
+        Item(posixpath.basename(name), kind == "directory")
+        for name, kind in names
+        if name.lstrip("/") != folder.strip("/")
+    ]
+
+
+def _list(fs: Any, folder: str) -> list[Item]:
+    """Drivers say "not found" for a missing bucket too, so a folder is absent only if its parent says so."""
+    try:
+        return _ls(fs, folder)
+    except FileNotFoundError:
+        parent, name = posixpath.split(folder)
+        if not name or not parent:
+            raise
+    return _ls(fs, folder) if Item(name, True) in _list(fs, parent) else []
+
+
+def _size(fs: Any, path: str) -> int:
+    fs.invalidate_cache()
+    info = fs.info(path)
+    if info["type"] == "directory":
+        raise IsADirectoryError(path)
+    return int(info["size"])
+
+
+def _read(fs: Any, path: str, start: int, stop: int) -> bytes:
+    # Some drivers answer an empty range with the whole file.
+    return bytes(fs.cat_file(path, start=start, end=stop)) if start < stop else b""
+
+
+def _get(fs: Any, path: str, limit: int) -> bytes:
+    return _read(fs, path, 0, min(limit, _size(fs, path)))
+
+
+def _is_object_store(fs: Any) -> bool:
+    """fsspec has no flag for it, but their drivers are the asynchronous ones. A wrapper holds `fs`."""
+    return _is_object_store(fs.fs) if "fs" in vars(fs) else bool(fs.async_impl)
+
+
+def _make_parent(fs: Any, path: str) -> None:
+    # Object stores have no folders to make; asked to, their drivers create the bucket.
+    if not _is_object_store(fs):
+        fs.makedirs(posixpath.dirname(path), exist_ok=True)
+
+
+def _open_new(fs: Any, path: str) -> Any:
+    _make_parent(fs, path)
+    return fs.open(path, "wb")
+
+
+def _create(fs: Any, path: str, data: bytes) -> bool:
+    with suppress(FileNotFoundError):
+        return _get(fs, path, len(data) + 1) == data
+    _make_parent(fs, path)
+    if fs.async_impl or type(fs).mv is fsspec.AbstractFileSystem.mv:
+        # An object store publishes a file whole. And a driver with no rename of its own has nothing better.
+        try:
+            fs.pipe_file(path, data, mode="create")
+        except Exception:
+            # Each driver reports a lost race in its own way, so the file decides.
+            with suppress(FileNotFoundError):
+                return _get(fs, path, len(data) + 1) == data
+            raise
+    else:
+        staged = posixpath.join(posixpath.dirname(path), _STAGED + uuid.uuid4().hex)
+        try:
+            fs.pipe_file(staged, data)
+            with suppress(FileNotFoundError):
+                return _get(fs, path, len(data) + 1) == data
+            fs.mv(staged, path)
+        finally:
+            _delete(fs, staged)
+    return _get(fs, path, len(data) + 1) == data
+
+
+def _delete(fs: Any, path: str) -> None:
+    try:
+        fs.rm_file(path)
+    except Exception:
+        # Not every driver says FileNotFoundError for a file that is gone.
+        parent, name = posixpath.split(path)
+        if any(item.name == name for item in _list(fs, parent)):
+            raise
+
+
+def _delete_folder(fs: Any, folder: str) -> None:
+    items = _list(fs, folder)
+    if all(item.name.startswith(_STAGED) for item in items):
+        for item in items:
+            _delete(fs, posixpath.join(folder, item.name))
+        parent, name = posixpath.split(folder)
+        if parent and Item(name, True) in _list(fs, parent):
+            fs.rmdir(folder)

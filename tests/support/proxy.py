@@ -1,0 +1,231 @@
+"""An HTTP proxy on loopback that stands in front of an S3 server, and breaks or delays what passes.
+
+    with Proxy(server.port) as proxy:
+        proxy.inject(error(503, "SlowDown"), times=2, method="PUT")
+        options = {**server.options, "endpoint_url": proxy.endpoint}
+
+A fault is a function of an `Exchange`. It answers the client, or else the connection is reset.
+"""
+
+import contextlib
+import http.client
+import socket
+import struct
+import threading
+import time
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+_BLOCK = 1 << 20
+
+
+class Exchange(BaseHTTPRequestHandler):
+    """A request: `command`, `path` and `headers`, with its body still unread."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self._upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream, timeout=120)
+        self._upstream_used = 0.0
+        with contextlib.closing(self._upstream), contextlib.suppress(OSError, http.client.HTTPException):
+            super().handle()
+
+    def _serve(self):
+        self._answered = False
+        self._unread = int(self.headers.get("Content-Length", 0))
+        if self.path.startswith("http://"):  # A client that knows it talks to a proxy names the server too.
+            self.path = urlsplit(self.path)._replace(scheme="", netloc="").geturl()
+        fault = self.server.record(self)
+        time.sleep(self.server.latency)
+        try:
+            fault(self)
+        finally:
+            if not self._answered:
+                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection |= not self._answered or self._unread > 0
+
+    do_GET = do_PUT = do_POST = do_DELETE = do_HEAD = _serve
+
+    def log_message(self, *args):
+        pass
+
+    def body(self, most=None):
+        """The blocks of the request's body, or of its first `most` bytes."""
+        left = self._unread if most is None else min(most, self._unread)
+        while left:
+            block = self.rfile.read(min(left, _BLOCK))
+            if not block:
+                raise ConnectionResetError
+            left -= len(block)
+            self._unread -= len(block)
+            yield block
+
+    def fetch(self):
+        """Pass the request on, and give the server's response."""
+        if time.monotonic() - self._upstream_used > 1:
+            self._upstream.close()  # The server may have dropped it.
+        self._upstream_used = time.monotonic()
+        self._upstream.putrequest(self.command, self.path, skip_host=True, skip_accept_encoding=True)
+        for name, value in self.headers.items():
+            if name.lower() not in ("expect", "proxy-authorization"):
+                self._upstream.putheader(name, value)
+        self._upstream.endheaders()
+        with contextlib.suppress(BrokenPipeError):
+            for block in self.body():
+                self._upstream.send(block)
+        return self._upstream.getresponse()
+
+    def relay(self, response, share=1.0):
+        """Give the client a response, or only that share of its body."""
+        skipped = ("content-length", "transfer-encoding", "connection")
+        headers = {name: value for name, value in response.getheaders() if name.lower() not in skipped}
+        if response.length is None or response.length < _BLOCK:
+            self.answer(response.status, response.read(), headers, share)
+            return
+        left = int(response.length * share)
+        self._start(response.status, response.length, headers)
+        while left and (block := response.read(min(left, _BLOCK))):
+            self.wfile.write(block)
+            left -= len(block)
+        self._answered = response.length == 0
+
+    def answer(self, status, body=b"", headers=None, share=1.0):
+        self._start(status, len(body), headers or {})
+        self.wfile.write(body[: int(len(body) * share)])
+        self._answered = share == 1
+
+    def _start(self, status, length, headers):
+        self.send_response_only(status)
+        for name, value in {**headers, "Content-Length": length}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def hang(self):
+        """Do nothing until the proxy closes."""
+        self.server.closing.wait()
+
+
+def forward(exchange):
+    exchange.relay(exchange.fetch())
+
+
+def reply(status, body=b"", headers=None, *, early=False):
+    """Answer in the server's place; if `early`, without waiting for the request's body."""
+
+    def fault(exchange):
+        for _ in exchange.body(0 if early else None):
+            pass
+        exchange.answer(status, body, headers)
+
+    return fault
+
+
+def error(status, code, message="Injected.", headers=None, *, early=False):
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    return reply(status, body.encode(), headers, early=early)
+
+
+def reset(exchange):
+    """Reset the connection part-way through the request, which the server never sees."""
+    for _ in exchange.body(int(exchange.headers.get("Content-Length", 0)) // 2):
+        pass
+
+
+def stall(exchange):
+    exchange.hang()
+
+
+def lose_reply(exchange):
+    """The server does the work, and the client never learns of it."""
+    exchange.fetch().read()
+
+
+def short_body(exchange):
+    """Close the connection in good order, half-way through the reply."""
+    exchange.relay(exchange.fetch(), share=0.5)
+    exchange.connection.shutdown(socket.SHUT_WR)
+    exchange.rfile.read(1)
+
+
+def reset_body(exchange):
+    exchange.relay(exchange.fetch(), share=0.5)
+
+
+def stall_body(exchange):
+    exchange.relay(exchange.fetch(), share=0.5)
+    exchange.hang()
+
+
+PASSING_FAULTS = {
+    "500": error(500, "InternalError"),
+    "503": error(503, "SlowDown"),
+    "early 503": error(503, "SlowDown", early=True),
+    "bare 502": reply(502, b"<html>Bad Gateway</html>"),
+    "409": error(409, "ConditionalRequestConflict"),
+    "expired": error(400, "ExpiredToken"),
+    "reset": reset,
+    "lost reply": lose_reply,
+    "short body": short_body,
+    "reset body": reset_body,
+}
+"""What a client must ride out. `stall` and `stall_body` belong here too, but each costs a timeout."""
+
+
+@dataclass
+class Rule:
+    fault: object
+    times: float
+    method: str | None
+    where: object
+    hits: int = 0
+
+
+class Proxy(ThreadingHTTPServer):
+    """Delays each request by `latency` seconds. With an `ssl.SSLContext` as `tls`, it serves HTTPS."""
+
+    request_queue_size = 128
+
+    def __init__(self, upstream_port, latency=0.0, tls=None):
+        super().__init__(("127.0.0.1", 0), Exchange)
+        self.upstream, self.latency = upstream_port, latency
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        self.requests = []  # (method, path, headers) of everything that arrived
+        self.closing = threading.Event()
+        self._rules, self._lock = [], threading.Lock()
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+    def shutdown_request(self, request):
+        self.close_request(request)  # With no shutdown first, which would turn a reset into a plain end.
+
+    def inject(self, fault, times=float("inf"), method=None, where=lambda exchange: True):
+        """Apply a fault to the next requests that match. The rule that is returned counts its `hits`."""
+        self._rules.append(rule := Rule(fault, times, method, where))
+        return rule
+
+    def heal(self):
+        self._rules = []
+
+    def record(self, exchange):
+        with self._lock:
+            self.requests.append((exchange.command, exchange.path, exchange.headers))
+            for rule in self._rules:
+                if (
+                    rule.hits < rule.times
+                    and rule.method in (None, exchange.command)
+                    and rule.where(exchange)
+                ):
+                    rule.hits += 1
+                    return rule.fault
+        return forward
