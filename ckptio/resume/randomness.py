@@ -1,0 +1,124 @@
+"""A rank's Python, NumPy, torch and CUDA random state."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ckptio.errors import StateMismatchError
+from ckptio.resume import generators, updates
+from ckptio.resume.portable import Place, Portable
+
+log = logging.getLogger("ckptio")
+
+_waiting_for_cuda: bytes | int | None = None  # What a restore has queued until CUDA starts.
+_restored: tuple[dict[str, Any], int] | None = None  # The last restore, and `updates.count()` at that time.
+
+
+def get_all() -> dict[str, Any]:
+    """Every global generator's state. Never starts CUDA, and touches the current device only."""
+    cuda = _waiting_for_cuda
+    if torch.cuda.is_initialized():
+        cuda = torch.cuda.get_rng_state().numpy().tobytes()
+    return generators.get_globals() | ({} if cuda is None else {"cuda": cuda})
+
+
+def set_all(states: Mapping[str, Any]) -> None:
+    generators.set_globals(states)
+    if "cuda" in states:
+        _set_cuda(states["cuda"])
+
+
+def _set_cuda(state: bytes | int) -> None:
+    """Give CUDA a state or a seed, now or when it starts."""
+    global _waiting_for_cuda
+
+    def give(generator: torch.Generator) -> None:
+        if isinstance(state, int):
+            generator.manual_seed(state)
+        else:
+            generator.set_state(generators.as_tensor(state))
+
+    def give_all() -> None:
+        # The rank has not chosen its device yet. Setting a generator creates no context on its device.
+        for generator in torch.cuda.default_generators:
+            give(generator)
+
+    if torch.cuda.is_initialized():
+        give(torch.cuda.default_generators[torch.cuda.current_device()])
+    else:
+        # torch runs queued seeds after all other queued calls, so a queued `set_rng_state` would lose to the
+        # `manual_seed` at the top of the script. Queued as the newest seed, this runs last.
+        _waiting_for_cuda = state
+        torch.cuda._lazy_call(give_all, seed_all=True)
+
+
+def take_restored() -> dict[str, Any] | None:
+    """The states that the last restore set. Given once, and only until an optimizer steps."""
+    global _restored
+    restored, _restored = _restored, None
+    return restored[0] if restored and restored[1] == updates.count() else None
+
+
+def _sharing(states: list[Any], world_size: int) -> int:
+    """How many neighbouring ranks of the new job share a stream, given each old rank's state."""
+    run = next((rank for rank, state in enumerate(states) if state != states[0]), len(states))
+    regular = len(states) % run == 0 and all(s == states[r - r % run] for r, s in enumerate(states))
+    return run if regular and world_size % run == 0 else 1
+
+
+def _for_new_world(place: Place, saved: Mapping[int, Any], saved_world_size: int) -> dict[str, Any]:
+    # Ranks that drew the same numbers may depend on it: to drop the same layer, or as one tensor-parallel
+    # group. They keep doing so.
+    ranks = [saved[rank] for rank in sorted(saved)]
+    states, derived = {}, []
+    for kind, first in ranks[0].items():
+        column = [rank.get(kind) for rank in ranks]
+        if len(column) > 1 and all(state == first for state in column):
+            states[kind] = first
+            continue
+        derived.append(kind)
+        stream = (place.world_size, place.rank // _sharing(column, place.world_size))
+        if kind == "cuda":
+            states[kind] = generators.derive_seed(first, *stream)
+        else:
+            states[kind] = generators.derive_state(kind, first, *stream)
+    if derived and place.rank == 0:
+        log.warning(
+            "The checkpoint was saved by %d ranks and this job has %d: new random streams (%s) are derived "
+            "per rank from the saved ones.",
+            saved_world_size,
+            place.world_size,
+            ", ".join(derived),
+        )
+    return states
+
+
+class RandomState(Portable):
+    """The global generators of one rank."""
+
+    kind = "random"
+
+    def capture(self, place: Place) -> dict[str, Any]:
+        return get_all()
+
+    def plan_restore(
+        self, place: Place, saved: Mapping[int, Any], saved_world_size: int
+    ) -> Callable[[], None]:
+        if saved_world_size != place.world_size:
+            states = _for_new_world(place, saved, saved_world_size)
+        elif place.rank in saved:
+            states = saved[place.rank]
+        else:
+            raise StateMismatchError(f"The checkpoint holds no random state for rank {place.rank}.")
+
+        def apply() -> None:
+            global _restored
+            set_all(states)
+            if "cuda" not in states:
+                # CUDA had not started, so it would have begun from the seed that `manual_seed` gave torch.
+                torch.cuda.manual_seed_all(torch.initial_seed())
+            _restored = (states, updates.count())
+
+        return apply
