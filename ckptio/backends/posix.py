@@ -1,0 +1,248 @@
+"""Local disks and NFS.
+
+This goes to the system calls, not through fsspec's local file system, which never calls fsync, has no
+atomic create, and reports an unreadable folder as empty.
+"""
+
+import errno
+import fcntl
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ckptio.backends.buffers import aligned
+from ckptio.backends.contract import Backend, Chunks, Item, Stream
+from ckptio.errors import ConfigError, NotFoundError, StorageError
+
+_DIRECT = getattr(os, "O_DIRECT", 0)
+_PAGE = 4096
+_DIRECT_FROM = 1 << 20
+_READ_AHEAD = 4 << 20
+_per_thread = threading.local()
+
+
+class PosixBackend(Backend):
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        if "\0" in url:
+            raise ConfigError(f"The path {url!r} contains a NUL character.")
+        self.url = os.path.realpath(os.path.expanduser(url))
+
+    def list(self, folder: str = "") -> Sequence[Item]:
+        with self._errors("list", folder):
+            try:
+                return self._list(self._path(folder))
+            except FileNotFoundError:
+                # An NFS client remembers that a name was missing. Opening its parents makes it ask again.
+                for parent in reversed(self._parents(self._path(folder))):
+                    with suppress(OSError):
+                        os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
+            try:
+                return self._list(self._path(folder))
+            except FileNotFoundError:
+                return []
+
+    @staticmethod
+    def _list(path: str) -> Sequence[Item]:
+        with os.scandir(path) as entries:
+            return [Item(entry.name, entry.is_dir()) for entry in entries]
+
+    def get(self, path: str, limit: int) -> bytes:
+        with self._errors("read", path, reading=True), open(self._open(path), "rb") as file:
+            return file.read(min(limit, os.fstat(file.fileno()).st_size))
+
+    @contextmanager
+    def open(self, path: str, start: int, stop: int) -> Iterator[Stream]:
+        with self._errors("read", path, reading=True):
+            fd = self._open(path)
+            try:
+                cold = stop - start >= _DIRECT_FROM and start % _PAGE == 0 and _is_cold(fd, start, stop)
+                direct = cold and _set_direct(fd, True)
+                yield _DirectStream(fd, start, stop) if direct else _CachedStream(fd, start, stop)
+            finally:
+                os.close(fd)
+
+    def _open(self, path: str) -> int:
+        try:
+            return os.open(self._path(path), os.O_RDONLY)
+        except FileNotFoundError:
+            self.list(os.path.dirname(path))  # Drops what an NFS client remembers of the folder.
+            return os.open(self._path(path), os.O_RDONLY)
+
+    def write(self, path: str, size: int, chunks: Chunks) -> None:
+        with self._errors("write", path):
+            self._write(self._path(path), size, chunks(), os.O_TRUNC)
+
+    @staticmethod
+    def _write(path: str, size: int, chunks: Iterable[memoryview], flags: int) -> None:
+        flags |= os.O_WRONLY | os.O_CREAT
+        try:
+            fd = os.open(path, flags, 0o666)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            fd = os.open(path, flags, 0o666)
+        try:
+            direct = size >= _DIRECT_FROM and _set_direct(fd, True)
+            for chunk in chunks:
+                while chunk:
+                    count = len(chunk) - len(chunk) % _PAGE if direct else len(chunk)
+                    try:
+                        if count:
+                            chunk = chunk[os.write(fd, chunk[:count]) :]
+                            continue
+                    except OSError as error:
+                        if not direct or error.errno != errno.EINVAL:
+                            raise
+                    # The file's tail, or memory that is not aligned: the page cache takes the rest.
+                    _set_direct(fd, False)
+                    direct = False
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+    def create(self, path: str, data: bytes) -> bool:
+        folder, name = os.path.split(path)
+        temporary = self._path(os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp"))
+        with self._errors("write", path):
+            try:
+                self._write(temporary, 0, [memoryview(data)], os.O_EXCL)
+                os.link(temporary, self._path(path))
+            except FileExistsError:
+                # NFS can report this for our own link, when it had to send the request twice.
+                if self.get(path, len(data) + 1) != data:
+                    return False
+            finally:
+                with suppress(OSError):
+                    os.unlink(temporary)
+        self.sync([folder])
+        return True
+
+    def sync(self, folders: Iterable[str]) -> None:
+        # A folder's own name is an entry of its parent, and any of the parents may be new.
+        paths = {
+            path for folder in folders for path in (self._path(folder), *self._parents(self._path(folder)))
+        }
+        for path in sorted(paths, key=len, reverse=True):
+            with self._errors("sync", path):
+                try:
+                    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+                    try:
+                        os.fsync(fd)
+                    finally:
+                        os.close(fd)
+                except OSError as error:
+                    above = len(path) < len(self.url) and error.errno in (errno.EACCES, errno.EROFS)
+                    if not above and error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                        raise
+
+    def delete(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            with self._errors("delete", path), suppress(FileNotFoundError):
+                os.unlink(self._path(path))
+
+    def delete_folder(self, folder: str) -> None:
+        with self._errors("delete", folder):
+            try:
+                os.rmdir(self._path(folder))
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+
+    def _path(self, path: str) -> str:
+        return os.path.join(self.url, path) if path else self.url
+
+    @staticmethod
+    def _parents(path: str) -> Sequence[str]:
+        """The folders above `path`, nearest first, up to the top of its file system."""
+        parents = []
+        while not os.path.ismount(path):
+            path = os.path.dirname(path)
+            parents.append(path)
+        return parents
+
+    @contextmanager
+    def _errors(self, verb: str, path: str, reading: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if reading and error.errno in (errno.ENOENT, errno.ESTALE):
+                raise NotFoundError(f"{self._path(path)} does not exist.") from error
+            raise StorageError(f"Cannot {verb} {self._path(path)}: {error.strerror or error}.") from error
+
+
+def _set_direct(fd: int, on: bool) -> bool:
+    """Turn direct I/O on or off, and say whether the file system went along."""
+    try:
+        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | _DIRECT if on else flags & ~_DIRECT)
+    except OSError:
+        return False
+    return bool(_DIRECT)
+
+
+def _is_cold(fd: int, start: int, stop: int) -> bool:
+    """Whether a range is known to be outside the page cache, judged by one page.
+
+    The look brings that page in, so each look takes another one.
+    """
+    if not hasattr(os, "RWF_NOWAIT"):
+        return False
+    try:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        os.preadv(fd, [bytearray(1)], start + int.from_bytes(os.urandom(4)) % (stop - start), os.RWF_NOWAIT)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+    return False
+
+
+def _room(size: int) -> memoryview:
+    room: memoryview | None = getattr(_per_thread, "room", None)
+    if room is None or len(room) < size:
+        room = _per_thread.room = aligned(max(size, _READ_AHEAD))
+    return room
+
+
+class _CachedStream:
+    """Reads through the page cache, straight into the caller's memory."""
+
+    def __init__(self, fd: int, start: int, stop: int) -> None:
+        self._fd, self._at, self._stop = fd, start, stop
+
+    def take(self, count: int, into: memoryview | None = None) -> memoryview:
+        room = _room(count)[:count] if into is None else into
+        wanted, done = min(count, self._stop - self._at), 0
+        while done < wanted and (got := os.preadv(self._fd, [room[done:wanted]], self._at)):
+            done += got
+            self._at += got
+        return room if done == count else room[:done]
+
+
+class _DirectStream:
+    """Reads around the page cache, which is several times cheaper for data that is read once."""
+
+    def __init__(self, fd: int, start: int, stop: int) -> None:
+        self._fd, self._at, self._stop = fd, start, stop
+        self._ahead = memoryview(b"")
+
+    def take(self, count: int, into: memoryview | None = None) -> memoryview:
+        count = min(count, self._stop - self._at)
+        if len(self._ahead) < count:
+            skip = self._at % _PAGE
+            size = skip + max(count, min(_READ_AHEAD - skip, self._stop - self._at))
+            size += -size % _PAGE
+            room = _room(size)[:size]
+            try:
+                self._ahead = room[skip : os.preadv(self._fd, [room], self._at - skip)]
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+            if len(self._ahead) < count:  # The end of the file, a short read, or a stricter alignment.
+                _set_direct(self._fd, False)
+                self._ahead = _CachedStream(self._fd, self._at, self._stop).take(count)
+        taken, self._ahead = self._ahead[:count], self._ahead[count:]
+        self._at += len(taken)
+        return taken

@@ -1,0 +1,64 @@
+"""The names of files in a run, and of tensors in a checkpoint."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+COMMITS = "commits"
+JOBS = "jobs"
+INDEX = "index.json"
+
+_COMMIT = re.compile(r"([0-9]{12})\.json")
+_ATTEMPT = re.compile(r"step-([0-9]{8,19})-([0-9a-f]{12})-([0-9]{1,19})")
+_MANIFEST = re.compile(r"node-([0-9]{5,7})\.([0-9a-f]{32})\.json")
+
+
+class Attempt(NamedTuple):
+    """One try at a save. `str` gives its folder."""
+
+    step: int
+    job: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"step-{self.step:08}-{self.job}-{self.number}"
+
+
+def parse_attempt(folder: str) -> Attempt | None:
+    match = _ATTEMPT.fullmatch(folder)
+    return Attempt(int(match[1]), match[2], int(match[3])) if match else None
+
+
+def commit_path(sequence: int) -> str:
+    return f"{COMMITS}/{sequence:012}.json"
+
+
+def parse_commit(name: str) -> int | None:
+    match = _COMMIT.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def manifest_path(attempt: str, node: int, digest: str) -> str:
+    return f"{attempt}/node-{node:05}.{digest}.json"
+
+
+def parse_manifest(name: str) -> tuple[int, str] | None:
+    """The node and the digest in a manifest's name."""
+    match = _MANIFEST.fullmatch(name)
+    return (int(match[1]), match[2]) if match else None
+
+
+def stays_inside(path: str) -> bool:
+    """Whether a stored path names something below the folder that it starts from."""
+    return "\0" not in path and "\\" not in path and not {"", ".", ".."} & set(path.split("/"))
+
+
+def escape(key: str) -> str:
+    """A string key as one part of a name. Different keys never give the same part."""
+    if "/" in key or "%" in key or "#" in key:
+        return key.replace("%", "%25").replace("/", "%2F").replace("#", "%23")
+    return key
+
+
+def entry_name(path: Iterable[str | int]) -> str:
+    return "/".join(escape(key) if isinstance(key, str) else f"#{key}" for key in path)

@@ -1,0 +1,219 @@
+"""The commit, the index and the manifest: their fields, and the checks on reading them.
+
+The parsers raise `CorruptError` with a predicate ("is cut short"); the caller knows the file's name.
+"""
+
+from math import prod
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+import xxhash
+from msgspec import Meta, Raw, Struct
+
+from ckptio.errors import CheckpointError, CorruptError
+from ckptio.format.dtypes import ITEM_SIZE
+from ckptio.format.names import parse_attempt, stays_inside
+from ckptio.format.regions import Region, Shape
+
+VERSION = 1
+BLOCK = 1 << 20
+COMMIT_LIMIT = 16 << 20
+METADATA_LIMIT = 512 << 20
+MAX_DIMS = 64
+MAX_BYTES = 1 << 60
+MAX_RANKS = 1 << 20
+
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]
+Seconds = Annotated[float, Meta(ge=0, le=1e11)]
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
+Metric = float | Literal["nan", "inf", "-inf"]
+
+T = TypeVar("T")
+
+
+class Commit(Struct, kw_only=True, omit_defaults=True, frozen=True):
+    format: int
+    sequence: Count
+    step: Count
+    attempt: str
+    index: Digest
+    manifests: list[Digest]
+    time: Seconds
+    blocked: Seconds
+    elapsed: Seconds
+    world_size: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+    size: Count
+    metrics: dict[str, Metric] = {}
+    abandoned: list[Count] = []
+    needs: list[str] = []
+    rescued: bool = False
+
+
+class Copy(Struct, omit_defaults=True, gc=False):
+    """One value of a tensor. `ranks` says whose it is, if the tensor has several."""
+
+    dtype: str
+    shape: Shape
+    shards: list[tuple[Rank, Region]]
+    ranks: list[Rank] = []
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * ITEM_SIZE[self.dtype]
+
+
+class Table(Struct):
+    names: list[str]
+    layout: list[Count]
+    layouts: list[list[Copy]]
+
+
+class Entry(Struct):
+    path: list[str | int]
+    kind: str
+    groups: list[list[Rank]]
+
+
+class Index(Struct):
+    nodes: list[list[Rank]]
+    entries: list[Entry]
+    tensors: Table
+
+
+class File(Struct, omit_defaults=True, gc=False):
+    path: str
+    size: Count
+    crcs: list[int]
+
+
+class Pieces(Struct, omit_defaults=True):
+    regions: list[Region]
+    tensor: list[Count]
+    region: list[Count]
+    offset: list[Count]
+
+
+class Section(Struct):
+    rank: Rank
+    files: list[File]
+    pieces: Pieces
+    values: dict[str, Raw]
+
+
+class Manifest(Struct):
+    sections: list[Section]
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def digest(data: bytes | Raw) -> str:
+    return xxhash.xxh3_128_hexdigest(data)  # type: ignore[arg-type]
+
+
+def encode(record: object, limit: int = METADATA_LIMIT) -> bytes:
+    data = msgspec.json.encode(record)
+    if len(data) > limit:
+        raise CheckpointError(
+            f"The checkpoint's metadata takes {len(data)} bytes in one file, and the limit is {limit}. "
+            "Keep large data in tensors or NumPy arrays, not in plain values or metrics."
+        )
+    return data
+
+
+def _seal(record: bytes) -> bytes:
+    return b'{"digest":"%s","record":%s}\n' % (digest(record).encode(), record)
+
+
+def encode_commit(commit: Commit) -> bytes:
+    return _seal(encode(commit, COMMIT_LIMIT - len(_seal(b""))))
+
+
+def parse_commit(data: bytes, sequence: int) -> Commit:
+    record = data[len(_seal(b"")) - 2 : -2]
+    _require(_seal(record) == data, "does not match its digest")
+    version = decode(record, _Versioned).format
+    if version > VERSION:
+        raise CheckpointError(
+            f"is in format {version}, and this ckptio reads formats up to {VERSION}. Upgrade ckptio"
+        )
+    commit = decode(record, Commit)
+    _require(version == VERSION, f"names the unknown format {version}")
+    _require(commit.sequence == sequence, f"belongs under the number {commit.sequence}")
+    _require(all(map(parse_attempt, [commit.attempt, *commit.needs])), "names a folder that is no attempt")
+    return commit
+
+
+def parse_index(data: bytes, commit: Commit) -> Index:
+    _require(digest(data) == commit.index, "does not match its digest")
+    index = decode(data, Index)
+    ranks = sorted(rank for node in index.nodes for rank in node)
+    _require(
+        len(index.nodes) == len(commit.manifests) and ranks == list(range(commit.world_size)),
+        "lists other nodes or ranks than the commit",
+    )
+    for entry in index.entries:
+        sound = all(group and max(group) < len(ranks) for group in entry.groups)
+        _require(sound and bool(entry.groups) and 0 < len(entry.path) <= 100, "has a malformed entry")
+    table = index.tensors
+    _require(len(table.names) == len(table.layout), "has columns of different lengths")
+    _require(max(table.layout, default=-1) < len(table.layouts), "names a layout that it lacks")
+    for copies in table.layouts:
+        _require(
+            len(copies) == 1 or (bool(copies) and all(c.ranks for c in copies)), "has a malformed layout"
+        )
+        for copy in copies:
+            _require(copy.dtype in ITEM_SIZE, f"names the unknown dtype {copy.dtype[:40]!r}")
+            _require(_is_shape(copy.shape), "has a tensor of an impossible shape")
+            for rank, region in copy.shards:
+                sound = rank < len(ranks) and len(region[0]) == len(copy.shape) and _is_region(region)
+                _require(sound, "has a malformed shard")
+    return index
+
+
+def parse_manifest(data: bytes, commit: Commit, index: Index, node: int) -> Manifest:
+    _require(digest(data) == commit.manifests[node], "does not match its digest")
+    manifest = decode(data, Manifest)
+    _require([s.rank for s in manifest.sections] == index.nodes[node], "lists other ranks than the index")
+    folders = {commit.attempt, *commit.needs}
+    for section in manifest.sections:
+        for file in section.files:
+            folder, _, rest = file.path.partition("/")
+            _require(folder in folders and stays_inside(rest), f"names the foreign path {file.path[:200]!r}")
+            _require(len(file.crcs) == -(-file.size // BLOCK), "has the wrong number of checksums for a file")
+        pieces = section.pieces
+        _require(
+            len(pieces.tensor) == len(pieces.region) == len(pieces.offset)
+            and max(pieces.tensor, default=-1) < len(index.tensors.names)
+            and max(pieces.region, default=-1) < len(pieces.regions)
+            and all(map(_is_region, pieces.regions)),
+            "has a malformed piece",
+        )
+    return manifest
+
+
+def decode(data: bytes | Raw, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
+        raise CorruptError(f"is malformed ({error})") from None
+
+
+def _is_shape(shape: Shape) -> bool:
+    return (
+        len(shape) <= MAX_DIMS
+        and min(shape, default=0) >= 0
+        and prod(size or 1 for size in shape) <= MAX_BYTES // 16
+    )
+
+
+def _is_region(region: Region) -> bool:
+    offset, shape = region
+    return len(offset) == len(shape) and _is_shape(shape) and all(0 <= at <= MAX_BYTES for at in offset)
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise CorruptError(complaint)

@@ -1,0 +1,213 @@
+"""Plain Python data as tagged JSON, with tensors left as named leaves."""
+
+from base64 import b64decode, b64encode
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from datetime import date, datetime, timedelta
+from math import isfinite
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+import numpy as np
+
+from ckptio.errors import CheckpointError, CorruptError
+from ckptio.format.names import escape
+
+MAX_DEPTH = 100
+LEAF_TAGS = frozenset({"tensor", "buffer", "cuda", "ndarray"})
+
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_FACTORIES: dict[str, Any] = {"": None} | {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
+_TAGS: dict[type, str] = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+
+
+def text(data: bytes | bytearray) -> str:
+    return b64encode(data).decode()
+
+
+def _is_unicode(value: str) -> bool:
+    return value.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in value)
+
+
+def child(name: str, key: Any, stored_key: Any) -> str:
+    """The name of what a dict holds under `key`."""
+    if type(stored_key) is str:
+        return f"{name}/{escape(key)}"
+    return f"{name}/#{escape(msgspec.json.encode(stored_key).decode())}"
+
+
+class Encoder:
+    """Turns a value into a tree for JSON. A subclass adds tensors through `other` and `array`."""
+
+    def encode(self, value: Any, name: str, depth: int = 0) -> Any:
+        kind = type(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int:
+            return value if -(1 << 63) <= value < 1 << 63 else ["int", hex(value)]
+        if kind is float:
+            return value if isfinite(value) else ["float", str(value)]
+        if kind is str:
+            return value if _is_unicode(value) else ["str", text(value.encode(errors="surrogatepass"))]
+        if depth >= MAX_DEPTH:
+            self.refuse(name[:200], f"it is nested over {MAX_DEPTH} levels deep, or contains itself")
+        if kind in (dict, OrderedDict, Counter, defaultdict):
+            return self._mapping(value, name, depth + 1)
+        if kind in (list, tuple, deque):
+            head = ["deque", value.maxlen] if kind is deque else [_TAGS[kind]]
+            return head + [self.encode(item, f"{name}/{at}", depth + 1) for at, item in enumerate(value)]
+        if kind in (set, frozenset):
+            # Sorted, so that equal sets are stored alike on ranks whose hash seeds differ.
+            items = (Encoder().encode(item, name, depth + 1) for item in value)
+            return [_TAGS[kind], *sorted(items, key=msgspec.json.encode)]
+        return self.other(value, name, depth)
+
+    def _mapping(self, value: Any, name: str, depth: int) -> Any:
+        kind = type(value)
+        if kind is dict and set(map(type, value)) <= {str} and _is_unicode("".join(value)):
+            return self.fields(value, name, depth)
+        if kind is defaultdict:
+            factory = next((tag for tag, made in _FACTORIES.items() if made is value.default_factory), None)
+            if factory is None:
+                self.refuse(
+                    name, "its default factory is code. Use a dict, or a built-in type as the factory"
+                )
+            tree: list[Any] = ["defaultdict", factory]
+        else:
+            tree = [_TAGS[kind]]
+        for key, item in value.items():
+            stored_key = Encoder().encode(key, f"a key of {name}", depth)
+            tree.append([stored_key, self.encode(item, child(name, key, stored_key), depth)])
+        return tree
+
+    def fields(self, value: Mapping[str, Any], name: str, depth: int) -> dict[str, Any]:
+        return {key: self.encode(item, f"{name}/{escape(key)}", depth) for key, item in value.items()}
+
+    def other(self, value: Any, name: str, depth: int) -> Any:
+        kind = type(value)
+        if kind in (bytes, bytearray):
+            return [kind.__name__, text(value)]
+        if kind is np.ndarray or kind is np.memmap:
+            return self.array(value, name)
+        if isinstance(value, np.generic):
+            _, dtype, _, data = Encoder().array(np.asarray(value), name)
+            return ["scalar", dtype, data]
+        if kind is complex:
+            return ["complex", self.encode(value.real, name), self.encode(value.imag, name)]
+        if kind is range:
+            return ["range", *(self.encode(end, name) for end in (value.start, value.stop, value.step))]
+        if isinstance(value, Path):
+            return ["path", self.encode(str(value), name)]
+        if kind in (datetime, date):
+            return [kind.__name__, value.isoformat()]
+        if kind is timedelta:
+            return ["timedelta", value.days, value.seconds, value.microseconds]
+        self.refuse(
+            name,
+            f"a {kind.__module__}.{kind.__qualname__} is not plain data, and checkpoints hold no code. Store "
+            "its contents as dicts, lists, numbers, strings or tensors, or make it an entry of `state` with "
+            "state_dict() and load_state_dict()",
+        )
+
+    def array(self, value: np.ndarray[Any, Any], name: str) -> Any:
+        if value.dtype.hasobject:
+            self.refuse(name, "a NumPy array of objects holds code. Use a list, or a numeric dtype")
+        dtype = Encoder().encode(np.lib.format.dtype_to_descr(value.dtype), name)
+        return ["array", dtype, ["list", *value.shape], text(value.tobytes())]
+
+    def refuse(self, name: str, reason: str) -> NoReturn:
+        raise CheckpointError(f"Cannot save {name!r}: {reason}.")
+
+
+class Decoder:
+    """The reverse of `Encoder`. `leaf` is given the name and the tag of each tensor, and returns it."""
+
+    def __init__(self, leaf: Callable[[str, str], Any]) -> None:
+        self.leaf = leaf
+
+    def decode(self, tree: Any, name: str) -> Any:
+        try:
+            return self.node(tree, name, 0)
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, SyntaxError) as error:
+            raise CorruptError(f"The stored value of {name!r} is malformed ({error!r}).") from error
+
+    def node(self, tree: Any, name: str, depth: int) -> Any:
+        if type(tree) is not list and type(tree) is not dict:
+            return tree
+        if depth > MAX_DEPTH + 2:
+            raise ValueError(f"nested over {MAX_DEPTH} levels deep")
+        depth += 1
+        if type(tree) is dict:
+            return {key: self.node(item, f"{name}/{escape(key)}", depth) for key, item in tree.items()}
+        tag = tree[0]
+        if tag in LEAF_TAGS:
+            return self.leaf(name, tag)
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](self._items(tree[1:], name, depth))
+        if tag == "deque":
+            return deque(self._items(tree[2:], name, depth), tree[1])
+        if tag in _MAPPINGS:
+            return _MAPPINGS[tag](self._pairs(tree[1:], name, depth))
+        if tag == "defaultdict":
+            return defaultdict(_FACTORIES[tree[1]], self._pairs(tree[2:], name, depth))
+        if tag == "torch":
+            return self.torch(tree[1], self.node(tree[2], name, depth))
+        return _SIMPLE[tag](*(self.node(part, name, depth) for part in tree[1:]))
+
+    def torch(self, kind: str, parts: Any) -> Any:
+        """A torch object from its parts. Without torch, its parts stand for it."""
+        return {kind: parts}
+
+    def _items(self, trees: list[Any], name: str, depth: int) -> list[Any]:
+        return [self.node(item, f"{name}/{at}", depth) for at, item in enumerate(trees)]
+
+    def _pairs(self, pairs: list[Any], name: str, depth: int) -> dict[Any, Any]:
+        found = {}
+        for stored_key, item in pairs:
+            key = self.node(stored_key, name, depth)
+            found[key] = self.node(item, child(name, key, stored_key), depth)
+        return found
+
+
+def _array(descr: Any, shape: list[int], data: str) -> np.ndarray[Any, Any]:
+    dtype = np.lib.format.descr_to_dtype(descr)
+    return np.frombuffer(bytearray(b64decode(data)), dtype).reshape(shape)  # Refuses a dtype with objects.
+
+
+_SIMPLE: dict[str, Callable[..., Any]] = {
+    "int": lambda digits: int(digits, 16),
+    "float": float,
+    "complex": complex,
+    "range": range,
+    "bytes": b64decode,
+    "bytearray": lambda data: bytearray(b64decode(data)),
+    "str": lambda data: b64decode(data).decode(errors="surrogatepass"),
+    "path": Path,
+    "datetime": datetime.fromisoformat,
+    "date": date.fromisoformat,
+    "timedelta": timedelta,
+    "array": _array,
+    "scalar": lambda descr, data: _array(descr, [], data)[()],
+}
+
+
+def members(tree: Any, name: str) -> Iterator[tuple[str, Any, Any]] | None:
+    """For the tree of a dict: each item's name, stored key and tree. `None` for any other tree."""
+    if type(tree) is dict:
+        return ((f"{name}/{escape(key)}", key, item) for key, item in tree.items())
+    if type(tree) is list and tree and tree[0] in ("dict", "ordered", "counter", "defaultdict"):
+        pairs = tree[2:] if tree[0] == "defaultdict" else tree[1:]
+        if not all(type(pair) is list and len(pair) == 2 for pair in pairs):
+            raise CorruptError(f"The stored value of {name!r} is malformed.")
+        return ((child(name, key, key), key, item) for key, item in pairs)
+    return None
+
+
+def with_members(like: Any, pairs: list[tuple[Any, Any]]) -> Any:
+    """The tree of a dict of the same type as `like`, with these stored keys and trees."""
+    if type(like) is dict and all(type(key) is str for key, _ in pairs):
+        return dict(pairs)
+    head = ["dict"] if type(like) is dict else like[: 2 if like[0] == "defaultdict" else 1]
+    return head + [list(pair) for pair in pairs]

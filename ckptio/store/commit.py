@@ -1,0 +1,105 @@
+"""Turn an attempt into a checkpoint."""
+
+import time
+from collections.abc import Sequence
+from math import isfinite
+
+from msgspec import Struct
+
+from ckptio.errors import AlreadyExistsError, NotFoundError
+from ckptio.format import names, records
+from ckptio.format.records import Commit
+from ckptio.store.run import Run
+
+
+class Lineage(Struct, frozen=True):
+    """What a job knows of the commits before its next one."""
+
+    head: int = 0
+    """The highest number that it has seen."""
+    abandoned: tuple[int, ...] = ()
+    """The commits up to `head` that its state does not descend from."""
+
+    @classmethod
+    def after(cls, commit: Commit) -> "Lineage":
+        return cls(commit.sequence, tuple(commit.abandoned))
+
+
+class Draft(Struct):
+    """All of a commit that is known when `save` returns."""
+
+    attempt: names.Attempt
+    index: bytes
+    nodes: int
+    world_size: int
+    size: int
+    metrics: dict[str, float]
+    started: float
+    blocked: float
+
+
+def commit(
+    run: Run, draft: Draft, manifests: Sequence[str], lineage: Lineage, rescued: bool = False
+) -> Commit:
+    """Write the index and then the commit. Repeating it for one attempt gives the same checkpoint."""
+    attempt = str(draft.attempt)
+    if not run.create(f"{attempt}/{names.INDEX}", draft.index):
+        raise AlreadyExistsError(f"{run.where(attempt)} already holds another index.")
+    head, abandoned = lineage.head, set(lineage.abandoned)
+    while True:
+        # Create-if-absent alone would miss a rival whose commit of that number has been pruned since.
+        sequences = run.sequences()
+        for sequence, other in run.commits([s for s in sequences if s > head]).items():
+            if isinstance(other, Commit) and other.attempt == attempt:
+                return other
+            if isinstance(other, Commit) and _job(other) == draft.attempt.job:
+                pass  # Ours: it landed, though its reply did not.
+            elif isinstance(other, Commit) and other.rescued and not rescued:
+                abandoned.add(sequence)  # A dead job's agent finished late. The living job goes on.
+            elif not isinstance(other, NotFoundError):
+                raise _rival(run, draft, sequence)
+            head = sequence
+        now = time.time()
+        record = Commit(
+            format=records.VERSION,
+            sequence=head + 1,
+            step=draft.attempt.step,
+            attempt=attempt,
+            index=records.digest(draft.index),
+            manifests=list(manifests),
+            time=now,
+            blocked=draft.blocked,
+            elapsed=max(now - draft.started, 0),
+            world_size=draft.world_size,
+            size=draft.size,
+            metrics={name: _metric(value) for name, value in draft.metrics.items()},
+            abandoned=sorted(abandoned.intersection(sequences)),
+            rescued=rescued,
+        )
+        if run.create(names.commit_path(record.sequence), records.encode_commit(record)):
+            return record
+        if record.sequence not in run.sequences():
+            raise _rival(run, draft, record.sequence)
+
+
+def published_manifests(run: Run, attempt: str) -> dict[int, str]:
+    """The digest of each node's manifest, for the nodes that have finished."""
+    return dict(filter(None, (names.parse_manifest(item.name) for item in run.items(attempt))))
+
+
+def _metric(value: float) -> records.Metric:
+    if isfinite(value):
+        return value
+    return "inf" if value > 0 else "-inf" if value < 0 else "nan"
+
+
+def _job(commit: Commit) -> str | None:
+    attempt = names.parse_attempt(commit.attempt)
+    return attempt.job if attempt else None
+
+
+def _rival(run: Run, draft: Draft, sequence: int) -> AlreadyExistsError:
+    return AlreadyExistsError(
+        f"Another job is writing to {run.url}: it made commit {sequence} after this job had started. Step "
+        f"{draft.attempt.step} was not committed. Stop one of the jobs, or give each its own URL."
+    )

@@ -1,0 +1,181 @@
+"""Read ranges of a checkpoint's data into given memory, checking every block on the way."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from fastcrc import crc32
+
+from ckptio.backends.contract import Stream
+from ckptio.errors import CorruptError, NotFoundError, listed
+from ckptio.format.dtypes import ITEM_SIZE
+from ckptio.format.records import BLOCK, File
+from ckptio.log import log
+from ckptio.store.checkpoint import Checkpoint, RankData
+from ckptio.store.threads import in_parallel
+
+Range = tuple[int, int, memoryview]
+"""A rank, an offset in its files, and the memory to fill from there."""
+
+_Wants = list[tuple[int, memoryview]]
+
+
+def copy_bytes(into: memoryview, data: memoryview) -> None:
+    if len(data) < 128 << 10:
+        into[:] = data
+    else:  # NumPy lets other threads run meanwhile, which only pays for a large copy.
+        np.frombuffer(into, np.uint8)[:] = np.frombuffer(data, np.uint8)
+
+
+class _Task(NamedTuple):
+    """Consecutive blocks of one file, each with the parts of it that are wanted."""
+
+    data: RankData
+    file: File
+    first: int
+    """The first block's position among all of the rank's."""
+    blocks: list[_Wants]
+
+
+class _MemoryStream:
+    def __init__(self, memory: memoryview) -> None:
+        self._left = memory
+
+    def take(self, count: int, into: memoryview | None = None) -> memoryview:
+        taken, self._left = self._left[:count], self._left[count:]
+        return taken
+
+
+class Reader:
+    """`memory` holds copies of some of the files, by path. They are checked like the stored ones."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        memory: Mapping[str, memoryview] | None = None,
+        progress: Callable[[int], None] | None = None,
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.sources: set[str] = set()
+        self._memory = dict(memory or {})
+        self._progress = progress
+
+    def read(self, ranges: Sequence[Range], owner: object = None) -> None:
+        """Fill the ranges. `owner` is kept alive for as long as a thread may write to them."""
+        wanted: dict[int, dict[int, _Wants]] = {}
+        last = -1
+        for rank, offset, into in ranges:
+            if rank != last:
+                last, edges = rank, self.checkpoint.rank(rank).edges
+                blocks = wanted.setdefault(rank, defaultdict(list))
+            block = bisect_right(edges, offset) - 1
+            while len(into) > (room := edges[block + 1] - offset):
+                blocks[block].append((offset - edges[block], into[:room]))
+                into, offset, block = into[room:], offset + room, block + 1
+            blocks[block].append((offset - edges[block], into))
+        tasks = [task for rank, blocks in wanted.items() for task in self._tasks(rank, blocks)]
+        run = self.checkpoint.run
+        in_parallel(
+            lambda task: (self._run(task), owner),
+            tasks,
+            run.backend.threads,
+            run.timeout,
+            f"Reading {self.checkpoint}",
+        )
+
+    def check(self, rank: int) -> list[CorruptError]:
+        """Read all of a rank's files, and give what is wrong with each damaged one."""
+
+        def attempt(task: _Task) -> CorruptError | None:
+            try:
+                self._run(task, to_the_end=True)
+            except CorruptError as error:
+                return error
+            return None
+
+        tasks = list(
+            self._tasks(rank, {block: [] for block in range(len(self.checkpoint.rank(rank).blocks))})
+        )
+        run = self.checkpoint.run
+        errors = in_parallel(attempt, tasks, run.backend.threads, run.timeout, f"Reading {self.checkpoint}")
+        return list({str(error): error for error in errors if error}.values())
+
+    def _tasks(self, rank: int, blocks: Mapping[int, _Wants]) -> Iterator[_Task]:
+        data = self.checkpoint.rank(rank)
+        most = max(self.checkpoint.run.backend.read_size // BLOCK, 1)
+        task = None
+        for block in sorted(blocks):
+            file = data.section.files[data.blocks[block][0]]
+            if (
+                not task
+                or task.file is not file
+                or task.first + len(task.blocks) != block
+                or len(task.blocks) == most
+            ):
+                if task:
+                    yield task
+                task = _Task(data, file, block, [])
+            task.blocks.append(blocks[block])
+        if task:
+            yield task
+
+    def _run(self, task: _Task, to_the_end: bool = False) -> None:
+        path = task.file.path
+        start = task.data.blocks[task.first][1] * BLOCK
+        stop = min(start + len(task.blocks) * BLOCK, task.file.size)
+        if (memory := self._memory.get(path)) is not None:
+            try:
+                self._deliver(task, _MemoryStream(memory[start:stop]))
+                self.sources.add("memory")
+                return
+            except CorruptError:
+                if self._memory.pop(path, None) is not None:
+                    log.warning("The copy of %s in memory is damaged; reading it from storage.", path)
+        beyond = to_the_end and stop == task.file.size
+        try:
+            with self.checkpoint.run.backend.open(path, start, stop + beyond) as stream:
+                self._deliver(task, stream)
+                if beyond and stream.take(1):
+                    raise CorruptError(f"{self.checkpoint.run.where(path)} is longer than was written.")
+        except NotFoundError:
+            raise self.checkpoint.missing(path) from None
+        self.sources.add("storage")
+
+    def _deliver(self, task: _Task, stream: Stream) -> None:
+        edges = task.data.edges
+        delivered = 0
+        for block, wants in enumerate(task.blocks, task.first):
+            size = edges[block + 1] - edges[block]
+            straight = wants[0][1] if len(wants) == 1 and len(wants[0][1]) == size else None
+            data = stream.take(size, straight)
+            if len(data) != size:
+                raise self._damage(task, block, "is cut short")
+            if crc32.iscsi(data) != task.file.crcs[task.data.blocks[block][1]]:
+                raise self._damage(task, block, "fails its checksum")
+            if data is not straight:
+                for at, into in wants:
+                    copy_bytes(into, data[at : at + len(into)])
+            delivered += size
+        if self._progress:
+            self._progress(delivered)
+
+    def _damage(self, task: _Task, block: int, complaint: str) -> CorruptError:
+        data, table = task.data, self.checkpoint.index.tensors
+        start, stop = data.edges[block : block + 2]
+        held = [
+            table.names[tensor]
+            for tensor, pieces in data.pieces.items()
+            if any(
+                offset < stop
+                and offset + prod(shape) * ITEM_SIZE[table.layouts[table.layout[tensor]][0].dtype] > start
+                for offset, (_, shape) in pieces
+            )
+        ]
+        return CorruptError(
+            f"{self.checkpoint.run.where(task.file.path)} {complaint} in the block at byte "
+            f"{data.blocks[block][1] * BLOCK}, which rank {data.section.rank} on node {data.node} wrote"
+            + (f" and which holds {listed(map(repr, held))}." if held else ".")
+        )

@@ -1,0 +1,98 @@
+"""A run's folder: its commits, and the marks of the jobs that write to it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptio.backends import open_backend
+from ckptio.backends.contract import Item
+from ckptio.errors import CheckpointError, CorruptError, NotFoundError, StorageError
+from ckptio.format import names, records
+from ckptio.format.records import Commit
+from ckptio.store.threads import in_parallel, within
+
+DEFAULT_TIMEOUT = 600.0
+
+
+class Run:
+    """A backend whose every call has a deadline, and which knows where commits are."""
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        storage_options: Mapping[str, Any] | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self.backend = open_backend(url, storage_options, timeout)
+        self.url = self.backend.url
+        self.timeout = timeout
+
+    def where(self, path: str) -> str:
+        return f"{self.url.rstrip('/')}/{path}"
+
+    def items(self, folder: str = "") -> Sequence[Item]:
+        return within(self.timeout, f"Listing {self.where(folder)}", lambda: self.backend.list(folder))
+
+    def get(self, path: str, limit: int) -> bytes:
+        return within(self.timeout, f"Reading {self.where(path)}", lambda: self._get(path, limit))
+
+    def _get(self, path: str, limit: int) -> bytes:
+        data = self.backend.get(path, limit + 1)
+        if len(data) > limit:
+            raise CorruptError(f"{self.where(path)} is larger than the limit of {limit >> 20} MiB.")
+        return data
+
+    def create(self, path: str, data: bytes) -> bool:
+        return within(self.timeout, f"Writing {self.where(path)}", lambda: self.backend.create(path, data))
+
+    def sequences(self) -> list[int]:
+        """The numbers of the commits, oldest first."""
+        found = (names.parse_commit(item.name) for item in self.items(names.COMMITS))
+        return sorted(sequence for sequence in found if sequence is not None)
+
+    def commit(self, sequence: int) -> Commit:
+        found = self.commits([sequence])[sequence]
+        if isinstance(found, CheckpointError):
+            raise found
+        return found
+
+    def commits(self, sequences: Sequence[int]) -> dict[int, Commit | CorruptError | NotFoundError]:
+        """Each of these commits, or why it cannot be had: it is damaged, or it has just been deleted."""
+        threads = min(self.backend.threads, 1 + len(sequences) // 4)
+        found = in_parallel(
+            self._commit, sequences, threads, self.timeout, f"Reading {self.where('commits')}"
+        )
+        return dict(zip(sequences, found, strict=True))
+
+    def _commit(self, sequence: int) -> Commit | CorruptError | NotFoundError:
+        path = names.commit_path(sequence)
+        try:
+            data = self._get(path, records.COMMIT_LIMIT)
+        except (CorruptError, NotFoundError) as error:
+            return error
+        try:
+            return records.parse_commit(data, sequence)
+        except CorruptError as error:
+            return CorruptError(f"{self.where(path)} {error}.")
+        except CheckpointError as error:
+            raise CheckpointError(f"{self.where(path)} {error}.") from None
+
+    def mark(self, job: str, name: str = "started") -> None:
+        """Leave a mark for the job's other nodes."""
+        self.create(f"{names.JOBS}/{job}/{name}", b"\n")
+
+    def marks(self, job: str) -> list[str]:
+        return [item.name for item in self.items(f"{names.JOBS}/{job}")]
+
+    def unmark(self, job: str) -> None:
+        """Remove a job's marks, if the storage allows; they do no harm."""
+        folder = f"{names.JOBS}/{job}"
+
+        def remove() -> None:
+            self.backend.delete([f"{folder}/{item.name}" for item in self.backend.list(folder)])
+            self.backend.delete_folder(folder)
+
+        try:
+            within(self.timeout, f"Deleting {self.where(folder)}", remove)
+        except StorageError:
+            return
