@@ -85,5 +85,5 @@ class Backend(ABC):
         """Remove a folder if it is empty."""
 
     def caveats(self) -> Sequence[str]:
-        """A sentence for each promise that this storage cannot keep. May write a file, and deletes it again."""
+        """A sentence for each promise that this storage cannot keep. May write and delete a file."""
         return []

@@ -156,6 +156,7 @@ class GenericBackend(Backend):
             else:
                 # Not `url_to_fs`, which would cut a name at "::".
                 fs, root = driver(**self._options), driver._strip_protocol(self._url)
+                root = "/" + root.lstrip("/") if self.in_process else root
         except TypeError as error:
             raise ConfigError(f"Wrong storage_options for {self.url}: {self._explain(error)}") from None
         except Exception as error:

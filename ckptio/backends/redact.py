@@ -5,13 +5,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|signature|connection_string", re.IGNORECASE)
-_USER_INFO = re.compile(r"(?<=://)(?:[^/@:\s]*:(?!\d+/)\S*|[^/\s]*)@")
+# A password may hold "@" or "/". A name with no password stays, as in abfs://container@account, except in
+# a web address, where it is likely a token.
+_USER_INFO = re.compile(
+    r"(?<=://)[^/@:\s]*:(?:[^/\s]*|(?!\d+/)[^@\s]*)@|(?:(?<=http://)|(?<=https://))[^/\s]*@"
+)
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*=[^\s'\"]*")
 _SHORTEST = 4  # Hiding a shorter value would shred the message.
 
 
 def redact_url(text: str) -> str:
-    """Drop the user, the password and the query from every URL in the text."""
+    """Drop the login and the query from every URL in the text."""
     return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
 
 

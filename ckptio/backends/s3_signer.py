@@ -65,6 +65,18 @@ def filesystem(options: Mapping[str, Any]) -> Any:
         raise ConfigError(f"storage_options: {redact(str(error), options)}") from None
 
 
+def _check_names(extra: Mapping[str, Any], model: Any) -> None:
+    """s3fs drops a name that it does not know: a misspelt encryption setting would mean no encryption."""
+    if extra:
+        shapes = (model.operation_model(operation).input_shape for operation in model.operation_names)
+        known = {name for shape in shapes if shape for name in shape.members}
+        for name in extra.keys() - known:
+            hint = "".join(
+                f" Did you mean {close}?" for close in difflib.get_close_matches(str(name), known, 1)
+            )
+            raise ConfigError(f"storage_options: s3_additional_kwargs has {name!r}, unknown to S3.{hint}")
+
+
 class Signer:
     """One s3fs session for one bucket. It does not survive a fork."""
 
@@ -80,6 +92,7 @@ class Signer:
             fs.session.register_component("data_loader", _loader(fs.session.get_config_variable("data_path")))
         self._client = self._run(fs.set_session())
         meta = self._client.meta
+        _check_names(fs.s3_additional_kwargs, meta.service_model)
         self.region: str = meta.region_name
         self.endpoint: str = meta.endpoint_url
         self.wants_checksums = "ChecksumAlgorithm" in fs.s3_additional_kwargs

@@ -119,9 +119,9 @@ class BackendSuite:
             (end, end + 9),
         ]:
             with backend.open("file", start, stop) as stream:
-                assert stream.take(stop - start) == DATA[start:stop], (start, stop)
+                assert bytes(stream.take(stop - start)) == DATA[start:stop], (start, stop)
         with backend.open("file", end + 5000, end + 5009) as stream:
-            assert stream.take(9) == b""
+            assert bytes(stream.take(9)) == b""
 
     def test_a_stream_goes_on_where_it_was(self, backend: Backend) -> None:
         put(backend, "file", DATA)
@@ -139,7 +139,7 @@ class BackendSuite:
         with backend.open("file", 0, 8) as stream:
             taken = stream.take(8, into)
             assert taken is not into
-            assert taken == b"12345"
+            assert bytes(taken) == b"12345"
 
     def test_a_missing_file_is_not_found(self, backend: Backend) -> None:
         put(backend, "folder/file", b"x")

@@ -1,0 +1,311 @@
+"""The S3 backend sends its own requests, and must honour everything that s3fs would."""
+
+import json
+import logging
+import ssl
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import botocore.session
+import psutil
+import pytest
+import trustme
+from s3fs import S3FileSystem
+
+from ckptio import ConfigError, StorageError
+from ckptio.backends import open_backend
+from ckptio.backends.testing import DATA, names, put
+from tests.support.proxy import Proxy, error, reply
+
+
+def round_trip(backend):
+    put(backend, "data", DATA)
+    assert backend.create("commit", b"x")
+    assert backend.get("data", 1 << 30) == DATA
+    assert names(backend) == ["commit", "data"]
+    backend.delete(["commit", "data"])
+
+
+@pytest.fixture
+def real(minio):
+    if minio.kind == "moto":
+        pytest.skip("moto checks no credentials")
+
+
+@pytest.fixture
+def no_keys(s3_url, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+
+@pytest.fixture
+def temporary_keys(minio, real):
+    """Two sets of real temporary credentials."""
+    keys = {"aws_access_key_id": minio.key, "aws_secret_access_key": minio.secret}
+    sts = botocore.session.Session().create_client("sts", "us-east-1", endpoint_url=minio.endpoint, **keys)
+    role = {"RoleArn": "arn:aws:iam::0:role/unused", "RoleSessionName": "test"}
+    return [sts.assume_role(**role)["Credentials"] for _ in range(2)]
+
+
+@pytest.fixture
+def https(minio, s3_url, tmp_path, monkeypatch):
+    """A TLS endpoint whose private CA is in ca.pem."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("client").private_key_and_cert_chain_pem.write_to_path(tmp_path / "client.pem")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.configure_trust(context)
+    with Proxy(minio.port, tls=context) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield context
+
+
+@pytest.mark.parametrize("way", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "verify"])
+def test_tls_with_a_private_ca(s3_url, https, tmp_path, monkeypatch, way):
+    with pytest.raises(StorageError, match=r"certificate verify failed.*AWS_CA_BUNDLE"):
+        open_backend(s3_url).list()
+    monkeypatch.setenv(way, str(tmp_path / "ca.pem"))
+    round_trip(
+        open_backend(
+            s3_url, {"client_kwargs": {"verify": str(tmp_path / "ca.pem")} if way == "verify" else {}}
+        )
+    )
+
+
+def test_tls_with_a_client_certificate(s3_url, https, tmp_path, monkeypatch):
+    https.verify_mode = ssl.CERT_REQUIRED
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    with pytest.raises(StorageError):
+        open_backend(s3_url, timeout=0.3).list()
+    round_trip(open_backend(s3_url, {"config_kwargs": {"client_cert": str(tmp_path / "client.pem")}}))
+
+
+@pytest.mark.parametrize("way", ["environment", "options"])
+def test_an_http_proxy(s3_url, minio, monkeypatch, way):
+    with Proxy(minio.port) as proxy:
+        address = proxy.endpoint.replace("://", "://me:pw@")
+        options = {"config_kwargs": {"proxies": {"http": address}}} if way == "options" else {}
+        if way == "environment":
+            monkeypatch.setenv("http_proxy", address)
+            assert open_backend(s3_url).list() == proxy.requests == [], "no_proxy names the server"
+            monkeypatch.setenv("no_proxy", "")
+        round_trip(open_backend(s3_url, options))
+    assert {method for method, _, _ in proxy.requests} == {"GET", "PUT", "POST"}
+    assert all(headers["Proxy-Authorization"] == "Basic bWU6cHc=" for _, _, headers in proxy.requests)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "key-1", "ACL": "bucket-owner-full-control"},
+        {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32, "ExpectedBucketOwner": "123"},
+    ],
+)
+def test_it_sends_the_headers_that_s3fs_sends(s3_url, proxy, extra):
+    options = {"s3_additional_kwargs": extra, "requester_pays": True}
+    proxy.inject(reply(200, b"", {"ETag": '"e"'}))
+    backend = open_backend(s3_url, options)
+    put(backend, "a b", b"x")
+    backend.get("a b", 1)
+    fs = S3FileSystem(skip_instance_cache=True, **options)
+    target = {"Bucket": s3_url.split("/")[2], "Key": "run/a b", **fs.req_kw}
+    fs.call_s3("put_object", Body=b"x", **target)
+    fs.call_s3("get_object", **target)["Body"].close()
+
+    def essence(method, path, headers):
+        wanted = ("x-amz-server-side", "x-amz-acl", "x-amz-request-payer", "x-amz-expected")
+        return (
+            method,
+            path,
+            {name.lower(): headers[name] for name in headers if name.lower().startswith(wanted)},
+        )
+
+    sent = [essence(*request) for request in proxy.requests]
+    assert sent[:2] == sent[2:]
+    assert len(sent[0][2]) > len(extra)
+
+
+def test_extra_headers_are_signed_and_stored(s3_url, minio):
+    extra = {"Metadata": {"team": "vision"}, "StorageClass": "REDUCED_REDUNDANCY"}
+    put(open_backend(s3_url, {"s3_additional_kwargs": extra}), "data", DATA)
+    stored = minio.client.head_object(Bucket=s3_url.split("/")[2], Key="run/data")
+    assert {name: stored[name] for name in extra} == extra
+
+
+@pytest.mark.parametrize("way", ["ChecksumAlgorithm", "payload_signing_enabled", "Object Lock"])
+def test_uploads_carry_a_digest_on_demand(s3_url, proxy, way):
+    def lacks_digest(exchange):
+        if way == "payload_signing_enabled":
+            return exchange.headers["X-Amz-Content-SHA256"] == "UNSIGNED-PAYLOAD"
+        return exchange.headers["Content-Length"] != "0" and "Content-MD5" not in exchange.headers
+
+    options = {
+        "ChecksumAlgorithm": {"s3_additional_kwargs": {"ChecksumAlgorithm": "CRC32"}},
+        "payload_signing_enabled": {"config_kwargs": {"s3": {"payload_signing_enabled": True}}},
+    }
+    demand = error(400, "InvalidRequest", "Content-MD5 OR x-amz-checksum- HTTP header is required")
+    rule = proxy.inject(demand, method="PUT", where=lacks_digest)
+    backend = open_backend(s3_url, options.get(way))
+    round_trip(backend)
+    backend.multipart_above = backend.part_size = 5 << 20
+    put(backend, "big", DATA * 2)
+    assert backend.get("big", 1 << 30) == DATA * 2
+    assert rule.hits == (way == "Object Lock")
+
+
+@pytest.mark.parametrize("first", ["list", "write"])
+def test_it_follows_a_bucket_to_its_region(s3_url, proxy, first):
+    moved = error(301, "PermanentRedirect", headers={"x-amz-bucket-region": "eu-west-1"})
+    rule = proxy.inject(
+        moved, where=lambda exchange: "/eu-west-1/s3/" not in exchange.headers["Authorization"]
+    )
+    backend = open_backend(s3_url)
+    if first == "list":
+        backend.list()
+    round_trip(backend)
+    assert rule.hits == 1
+
+
+def test_anonymous_access(s3_url, minio, proxy, real):
+    put(open_backend(s3_url), "data", b"public")
+    backend = open_backend(s3_url, {"anon": True})
+    with pytest.raises(StorageError, match="AccessDenied"):
+        backend.list()
+    bucket = s3_url.split("/")[2]
+    places = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
+    allow = {
+        "Effect": "Allow",
+        "Principal": "*",
+        "Action": ["s3:GetObject", "s3:ListBucket"],
+        "Resource": places,
+    }
+    minio.client.put_bucket_policy(
+        Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [allow]})
+    )
+    assert (names(backend), backend.get("data", 9)) == (["data"], b"public")
+    assert "Authorization" not in proxy.requests[-1][2]
+
+
+def test_expired_credentials_are_read_again(s3_url, proxy, no_keys, temporary_keys, tmp_path, monkeypatch):
+    def store(keys):
+        (tmp_path / "credentials").write_text(
+            "[default]\naws_access_key_id={AccessKeyId}\naws_secret_access_key={SecretAccessKey}\n"
+            "aws_session_token={SessionToken}\n".format(**keys)
+        )
+
+    old, new = temporary_keys
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    store(old)
+    backend = open_backend(s3_url, timeout=30)
+    round_trip(backend)
+    expired = error(400, "ExpiredToken")
+    rule = proxy.inject(
+        expired, where=lambda exchange: old["AccessKeyId"] in exchange.headers["Authorization"]
+    )
+    store(new)
+    round_trip(backend)
+    assert rule.hits == 1
+
+
+def test_credentials_are_refreshed_before_they_expire(
+    s3_url, proxy, no_keys, temporary_keys, tmp_path, monkeypatch
+):
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/keys\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    backend = open_backend(s3_url)
+    soon = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
+    for keys in temporary_keys:
+        (tmp_path / "keys").write_text(json.dumps({**keys, "Version": 1, "Expiration": soon}))
+        put(backend, "data", b"x")
+        assert proxy.requests[-1][2]["X-Amz-Security-Token"] == keys["SessionToken"]
+
+
+def test_no_credentials(s3_url, no_keys):
+    with pytest.raises(StorageError, match=r"Unable to locate credentials.*AWS_"):
+        open_backend(s3_url).list()
+
+
+def test_no_secret_reaches_a_url_a_message_or_a_log(s3_url, proxy, temporary_keys, caplog):
+    keys = temporary_keys[0]
+    options = {"key": keys["AccessKeyId"], "secret": keys["SecretAccessKey"], "token": keys["SessionToken"]}
+    caplog.set_level(logging.INFO)
+    for name in ("ckptio", "s3fs", "urllib3"):
+        caplog.set_level(logging.DEBUG, name)
+    backend = open_backend(s3_url, options, timeout=0.3)
+    round_trip(backend)
+    proxy.inject(error(500, "InternalError", f"Cannot check {keys['SessionToken']}"))
+    with pytest.raises(StorageError, match="Cannot check") as caught:
+        put(backend, "data", DATA)
+    seen = caplog.text + str(caught.getrepr(style="native")) + str([path for _, path, _ in proxy.requests])
+    assert "Trying again" in seen
+    for secret in [*options.values(), "Signature="]:
+        assert secret not in seen
+
+
+def test_wrong_keys_fail_at_once(s3_url, proxy, real):
+    with pytest.raises(StorageError, match=r"SignatureDoesNotMatch.*Check the credentials"):
+        open_backend(s3_url, {"key": "ckptio", "secret": "wrong"}).list()
+    assert len(proxy.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"endpoint": "x"}, "no option 'endpoint'. Did you mean endpoint_url"),
+        ({"region_name": "x"}, "client_kwargs: {region_name"),
+        ({"client_kwargs": "x"}, "must be a mapping"),
+        ({"client_kwargs": {"colour": "red"}}, "colour"),
+        ({"config_kwargs": {"colour": "red"}}, "colour"),
+        ({"endpoint_url": "127.0.0.1:9000"}, "Invalid endpoint"),
+        ({"profile": "absent"}, "absent"),
+        ({"key": "only-a-key"}, "Partial credentials"),
+        ({"client_kwargs": {"verify": "/absent.pem"}}, "CA bundle"),
+        ({"s3_additional_kwargs": {"ExpectedBucketOwner": 5}}, "ExpectedBucketOwner"),
+        ({"s3_additional_kwargs": {"ServerSideEncription": "AES256"}}, "Did you mean ServerSideEncryption"),
+    ],
+)
+def test_wrong_options(s3_url, options, message):
+    with pytest.raises(ConfigError, match=message):
+        open_backend(s3_url, options).list()
+
+
+def test_a_console_folder_is_no_file(s3_url, minio):
+    minio.client.put_object(Bucket=s3_url.split("/")[2], Key="run/", Body=b"")
+    assert open_backend(s3_url).list() == []
+
+
+def test_over_a_thousand_keys_on_a_few_connections(s3_url):
+    backend = open_backend(s3_url)
+    paths = sorted(f"{number}+" for number in range(1010))
+    put(backend, paths[0], b"x")
+    before = psutil.Process().num_fds()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda path: put(backend, path, b"x"), paths))
+        assert set(pool.map(lambda path: backend.get(path, 9), paths[:100])) == {b"x"}
+    assert psutil.Process().num_fds() <= before + 8
+    assert names(backend) == paths
+    backend.delete(paths)
+    assert backend.list() == []
+
+
+@pytest.mark.slow
+def test_a_file_over_5_gib(s3_url, minio):
+    block, count = 4 << 20, 1290
+    buffer = bytearray((DATA * 2)[:block])
+
+    def chunks():
+        for number in range(count):
+            buffer[:8] = number.to_bytes(8, sys.byteorder)
+            yield memoryview(buffer)
+
+    backend = open_backend(s3_url)
+    memory = psutil.Process().memory_info().rss
+    backend.write("big", block * count, chunks)
+    with backend.open("big", 0, 1 << 40) as stream:
+        assert all(bytes(stream.take(block)) == bytes(chunk) for chunk in chunks())
+        assert not stream.take(1)
+    assert psutil.Process().memory_info().rss - memory < 200 << 20
+    assert minio.keys(s3_url.split("/")[2]) == ["run/big"]
+    backend.delete(["big"])
