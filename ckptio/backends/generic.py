@@ -52,8 +52,14 @@ class GenericBackend(Backend):
         self._url, self._timeout, self._drivers = url, timeout, drivers
         try:
             self._options = {**drivers[0]._get_kwargs_from_urls(url), **options, **_NO_CACHES}
+            cut_short = drivers[0]._strip_protocol(url) == drivers[0]._strip_protocol(f"{url}/more")
         except ValueError:
             raise ConfigError(f"The {head}:// URL has a malformed host or port.") from None
+        if cut_short:
+            raise ConfigError(
+                f"The driver for {head}:// ignores the end of this URL, so other runs would share its folder. "
+                "Use a name without '#' or '?', and put settings in storage_options."
+            )
         self.in_process = issubclass(drivers[-1], MemoryFileSystem)
         self.url = url.rstrip("/") if self.in_process else redact_url(url).rstrip("/")
         # A driver that is not asynchronous has one connection, which threads would garble.

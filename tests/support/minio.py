@@ -40,9 +40,9 @@ class Server:
     key = SETTINGS["MINIO_ROOT_USER"]
     secret = SETTINGS["MINIO_ROOT_PASSWORD"]
 
-    def __init__(self, kind):
+    def __init__(self, kind, port):
         self.kind = kind
-        with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_server(("127.0.0.1", port)) as probe:
             self.port = probe.getsockname()[1]
         self.endpoint = f"http://127.0.0.1:{self.port}"
 
@@ -96,8 +96,8 @@ class Server:
 
 
 class _Container(Server):
-    def __init__(self, compose):
-        super().__init__("compose")
+    def __init__(self, compose, port):
+        super().__init__("compose", port)
         self._command = [*compose, "--file", COMPOSE_FILE, "--project-name", f"ckptio-test-{self.port}"]
 
     def _compose(self, *words):
@@ -114,8 +114,8 @@ class _Container(Server):
 
 
 class _Process(Server):
-    def __init__(self, kind, program, folder):
-        super().__init__(kind)
+    def __init__(self, kind, program, folder, port):
+        super().__init__(kind, port)
         self._folder = Path(tempfile.mkdtemp(prefix="ckptio-s3-", dir=folder))
         self.process = None
         if kind == "moto":
@@ -200,11 +200,11 @@ def _minio_from_conda_forge():
     return _installed("minio", "minio", *commands)
 
 
-def _choose(folder):
+def _choose(folder, port):
     if compose := _compose_command():
-        return _Container(compose)
+        return _Container(compose, port)
     if program := shutil.which("minio") or _minio_from_conda_forge():
-        return _Process("minio", program, folder)
+        return _Process("minio", program, folder, port)
     problem = "No MinIO: it needs a Docker engine, `minio` on PATH, or micromamba, mamba or conda."
     if os.environ.get("CI"):
         raise RuntimeError(problem)
@@ -212,14 +212,14 @@ def _choose(folder):
     venv = [sys.executable, "-m", "venv", TOOLS / "moto"]
     pip = [TOOLS / "moto/bin/pip", "install", "moto[s3]", "flask", "flask-cors"]
     if program := _installed("moto", "moto_server", venv, pip):
-        return _Process("moto", program, folder)
+        return _Process("moto", program, folder, port)
     raise RuntimeError(f"{problem} moto could not be installed either.")
 
 
 @contextlib.contextmanager
-def minio_server(folder=None):
+def minio_server(folder=None, port=0):
     """Run a server of its own for the caller. Its data lies in a temporary folder under `folder`."""
-    server = _choose(folder)
+    server = _choose(folder, port)
     try:
         server.start()
         yield server
