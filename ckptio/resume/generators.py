@@ -106,8 +106,8 @@ class _Watched:
         return self._state
 
     def set(self, state: Any) -> None:
-        if isinstance(state, dict) and state["bit_generator"] != type(np.random.get_bit_generator()).__name__:  # type: ignore[no-untyped-call]
-            np.random.set_bit_generator(build("numpy.Generator", state).bit_generator)  # type: ignore[no-untyped-call]
+        if isinstance(state, dict) and state["bit_generator"] != type(np.random.get_bit_generator()).__name__:
+            np.random.set_bit_generator(build("numpy.Generator", state).bit_generator)
         set_state(self._generator, state)
         self._remember(state, self._memory())
 

@@ -24,6 +24,9 @@ class Portable(ABC):
     kind: ClassVar[str]
     """Stored with the entry, so that the command line can explain it without torch."""
 
+    def attach(self, place: Place) -> None:  # noqa: B027
+        """Called on every rank when a checkpointer takes the entry, before any resume or save."""
+
     @abstractmethod
     def capture(self, place: Place) -> Any:
         """This rank's state as plain data. Changes nothing, and talks to no other rank."""

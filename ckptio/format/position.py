@@ -1,0 +1,146 @@
+"""The stored position of a data loader on one rank.
+
+A pass is one `for batch in loader`. Generator states and the states of users' objects are opaque here.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+
+from ckptio.errors import CheckpointError, CorruptError
+
+VERSION = 1
+
+Kind = Literal["map", "distributed", "streaming", "stateful", "replayed"]
+"""Map-style with any sampler or with a `DistributedSampler`; mosaicml-streaming; other iterables, with and
+without a state of their own."""
+
+SHARED: tuple[Kind, ...] = ("distributed", "streaming")
+"""The kinds whose ranks share one order of samples, and therefore one position."""
+
+
+class Layout(Struct, frozen=True):
+    """How the samples were divided."""
+
+    replicas: int
+    """The ranks that share the order; 1 unless the kind is in `SHARED`."""
+    replica: int
+    nodes: int
+    batch_size: int | None
+    workers: int
+    prefetch: int
+
+
+class Worker(Struct):
+    """One worker, as of the last batch delivered from it. A loader without workers has one of these."""
+
+    batches: int = 0
+    """Delivered in this pass."""
+    replay: int = 0
+    """How many of those came after `random` and `state` were taken."""
+    ended: bool = False
+    first: int | None = None
+    """A digest of its first batch, where the pass has to be replayed."""
+    random: dict[str, Any] = field(default_factory=dict)
+    state: Any = None
+    """Under "attributes", "dataset" and "iterator": what its copies of those objects hold."""
+
+
+class Sampler(Struct):
+    """How far a map-style loader's sampler has been read, not counting what was prefetched."""
+
+    taken: int = 0
+    """Items that it has yielded in this pass: indices, or lists of them."""
+    drained: bool = False
+    last: tuple[int, int] | None = None
+    """How many items made the last batch, and their digest."""
+    attributes: Any = None
+    """As the pass began, like `state`."""
+    state: Any = None
+    latest: Any = None
+    """Its `state_dict` after the last batch."""
+    generators: Any = None
+    """Its own generators at the save."""
+
+
+class Position(Struct):
+    kind: Kind
+    fingerprint: dict[str, Any]
+    """What decides the order of the samples."""
+    layout: Layout
+    version: int = VERSION
+    epoch: int = 0
+    open: bool = False
+    """Whether the next pass continues this epoch. If not, the epoch has not begun."""
+    batches: int = 0
+    samples: int = 0
+    """Consumed in this epoch: by all ranks for a `SHARED` kind, otherwise by this one."""
+    total: int | None = None
+    """What `samples` will come to, if that is known."""
+    dealt: bool = False
+    """The layout changed within this epoch, so ckptio divides the rest of it among the ranks."""
+    trains: bool = False
+    """An optimizer has stepped during a pass."""
+    restarts: bool = False
+    """The run has left a training pass early and then begun another."""
+    seed: int | None = None
+    """The workers' base seed."""
+    seeded: bool = False
+    """Whether this pass drew `seed`. Persistent workers keep that of an earlier one."""
+    draws: dict[str, Any] = field(default_factory=dict)
+    """The generators that `iter` and the first batch drew from, as they were before."""
+    epochs: dict[str, int] = field(default_factory=dict)
+    """What `set_epoch` had given the sampler and the dataset."""
+    attributes: Any = None
+    """What the dataset and the collate function hold in the training process."""
+    sampler: Sampler = field(default_factory=Sampler)
+    workers: list[Worker] = field(default_factory=list)
+
+
+def to_stored(position: Position) -> dict[str, Any]:
+    plain = msgspec.structs.asdict
+    return plain(position) | {
+        "layout": plain(position.layout),
+        "sampler": plain(position.sampler),
+        "workers": [plain(worker) for worker in position.workers],
+    }
+
+
+def from_stored(stored: Any, name: str) -> Position:
+    version = stored.get("version") if isinstance(stored, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise CheckpointError(
+            f"The position of loader {name!r} has format {version}, and this ckptio reads up to {VERSION}. "
+            "Upgrade ckptio."
+        )
+    try:
+        return msgspec.convert(stored, Position)
+    except msgspec.ValidationError as error:
+        raise CorruptError(f"The state of {name!r} is not the position of a loader: {error}.") from error
+
+
+class Progress(Struct):
+    """Where some ranks of a loader stand."""
+
+    ranks: list[int]
+    kind: Kind
+    epoch: int
+    batches: int
+    samples: int
+    total: int | None
+    progress: float | None
+    shared: bool
+    """Whether `samples` and `total` count all ranks together."""
+
+
+def summarize(name: str, by_rank: Mapping[int, Any]) -> list[Progress]:
+    """One row for each group of ranks that stand at the same place."""
+    rows: dict[tuple[Any, ...], Progress] = {}
+    for rank in sorted(by_rank):
+        at = from_stored(by_rank[rank], name)
+        place = (at.kind, at.epoch, at.batches, at.samples, at.total)
+        done = min(at.samples / at.total, 1.0) if at.total else None
+        rows.setdefault(place, Progress([], *place, done, at.kind in SHARED)).ranks.append(rank)
+    return list(rows.values())

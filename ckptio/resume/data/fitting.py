@@ -1,0 +1,107 @@
+"""Fits a saved position to the loader of today, or says why it does not fit."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ckptio.errors import StateMismatchError
+from ckptio.format.position import SHARED, Position, Worker, from_stored
+from ckptio.resume.data.feed import Feed
+from ckptio.resume.data.reader import is_hugging_face
+from ckptio.resume.generators import derive_seed
+from ckptio.resume.portable import Place
+
+log = logging.getLogger("ckptio")
+
+_KINDS = {
+    "map": "a map-style dataset",
+    "distributed": "a map-style dataset with a DistributedSampler",
+    "streaming": "a StreamingDataset",
+    "stateful": "an iterable dataset with a state_dict",
+    "replayed": "an iterable dataset that is replayed",
+}
+
+
+def _refusal(place: Place, reason: str) -> StateMismatchError:
+    return StateMismatchError(
+        f"Loader {place.name!r} cannot resume on rank {place.rank}: {reason}. Samples would be repeated or "
+        f"skipped. Run it as it was saved, or start it afresh with resume(skip=[{place.name!r}])."
+    )
+
+
+def _pick(place: Place, saved: Mapping[int, Any], moved: bool) -> Position:
+    if not moved:
+        if place.rank not in saved:
+            raise _refusal(place, "this rank did not have it when the checkpoint was saved")
+        return from_stored(copy.deepcopy(saved[place.rank]), place.name)
+    ranks = [from_stored(saved[rank], place.name) for rank in sorted(saved)]
+    if len({(at.epoch, at.open, at.samples if at.kind in SHARED else 0) for at in ranks}) > 1:
+        raise _refusal(place, "the world size has changed, and the saved ranks stood at different places")
+    return copy.deepcopy(ranks[0])
+
+
+def _changes(feed: Feed, at: Position) -> str | None:
+    if at.kind != feed.order.kind:
+        return f"it read {_KINDS[at.kind]} and now reads {_KINDS[feed.order.kind]}"
+    before, now = at.fingerprint, feed.order.adopt(at)
+    keys = [key for key in before if before[key] != now.get(key)]
+    return "; ".join(f"its {key} was {before[key]!r} and is now {now.get(key)!r}" for key in keys) or None
+
+
+def _holds_state(feed: Feed, at: Position) -> bool:
+    """Whether a `state_dict` of the user's may hold something that the rest of the run depends on."""
+    if not at.open and is_hugging_face(feed.loader.dataset):
+        return False
+    return at.sampler.state is not None or any("dataset" in (worker.state or ()) for worker in at.workers)
+
+
+def _new_workers(at: Position, readers: int, place: Place) -> None:
+    """Give the readers new random streams, and the batches that they would have delivered so far."""
+    at.workers = [Worker(batches=len(range(n, at.batches, readers))) for n in range(readers)]
+    at.seed = None if at.seed is None else derive_seed(at.seed, at.epoch, at.batches, place.rank)
+
+
+def fit(
+    feed: Feed, place: Place, saved: Mapping[int, Any], saved_world_size: int
+) -> tuple[Position, list[str]]:
+    """The position to continue from, and what the log should say about it. Changes nothing."""
+    moved = saved_world_size != place.world_size
+    at, now = _pick(place, saved, moved), feed.order.layout()
+    before, notes = at.layout, []
+    resized = f"it was saved by {saved_world_size} ranks and this job has {place.world_size}"
+    if moved and at.kind not in SHARED and (at.open or _holds_state(feed, at)):
+        raise _refusal(
+            place,
+            f"{resized}, and each rank of {_KINDS[at.kind]} has a position of its own (that of a "
+            "DistributedSampler or a StreamingDataset can be divided anew)",
+        )
+    changes = _changes(feed, at)
+    if changes and (at.open or _holds_state(feed, at)):
+        raise _refusal(place, changes)
+    if now.workers != before.workers and _holds_state(feed, at) and at.sampler.state is None:
+        raise _refusal(
+            place,
+            f"it was saved with {before.workers} workers and now has {now.workers}, and each worker's copy "
+            "of the dataset has a state of its own",
+        )
+    if at.open and (reason := feed.order.refit(at, now)):
+        raise _refusal(place, reason)
+
+    if changes and not (moved and at.kind not in SHARED):
+        notes.append(f"begins epoch {at.epoch} with other data: {changes}")
+    if moved or changes:
+        # Today's generators tell which ranks are meant to agree; the saved ones belong to other ranks.
+        parts = (at.epoch, at.batches)
+        at.attributes = feed.reader.attributes.derived(*parts)
+        at.sampler.attributes, at.sampler.generators = feed.order.own.derived(*parts), None
+        at.draws, at.seeded = {}, False
+    if moved or changes or now.workers != before.workers:
+        if now.workers and at.seed is not None:
+            notes.append("has other ranks, workers or data, so its workers' random streams are derived anew")
+        _new_workers(at, max(now.workers, 1), place)
+    if (now.workers, now.prefetch, now.batch_size) != (before.workers, before.prefetch, before.batch_size):
+        at.sampler.generators = None  # They had run ahead by another number of samples.
+    at.kind, at.fingerprint, at.layout = feed.order.kind, feed.order.adopt(at), now
+    at.total = feed.order.total()
+    return at, notes

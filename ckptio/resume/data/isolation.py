@@ -1,0 +1,131 @@
+"""Moves a mosaicml-streaming dataset's shared memory to names of its own.
+
+Streaming names it by the first free small integer, and `clean_stale_shared_memory` frees the names of live
+datasets too. Two datasets, or two jobs, then share one barrier and one list of samples.
+"""
+
+import fcntl
+import gc
+import os
+import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from ckptio.agent import segments
+from ckptio.errors import ConfigError
+
+_PRIVATE = (
+    "_shm_prefix_int _locals_shm.shm._fd _shared_barrier._arr.shm _shared_barrier.filelock_path "
+    "_next_epoch.arr.shm _cache_usage.arr.shm _shard_states.shm _shard_access_times.shm "
+    "_cache_filelock_path _unique_rank_world _parallel_rank_world _resume_incr_epoch _get_work "
+    "_set_shuffle_block_size"
+)
+_VERSIONS = ("0.13.",)
+
+_claims: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
+
+
+def _drop_claims() -> None:
+    # A worker that outlives a killed trainer must not keep the restart out of its cache.
+    for claim in _claims:
+        claim.close()
+
+
+os.register_at_fork(after_in_child=_drop_claims)
+
+
+def _check_version(dataset: Any) -> None:
+    version = sys.modules["streaming"].__version__
+    missing = []
+    for path in _PRIVATE.split():
+        value = dataset
+        for name in path.split("."):
+            value = getattr(value, name, None)
+        if value is None:
+            missing.append(path)
+    if missing or not version.startswith(_VERSIONS):
+        lacks = f", and this dataset lacks {', '.join(missing)}" if missing else ""
+        raise ConfigError(
+            f"ckptio resumes a StreamingDataset through the internals of mosaicml-streaming 0.13; version "
+            f"{version} is installed{lacks}. Install a known one: pip install 'ckptio[streaming]'."
+        )
+
+
+def _clashes(dataset: Any, own: Path) -> set[str]:
+    """The cache directories that this dataset downloads to, and another live dataset uses."""
+    from streaming.base.shared.prefix import _unpack_locals
+
+    ours = {os.path.abspath(os.path.join(s.local, s.split)) for s in dataset.streams if s.remote is not None}
+    taken: set[str] = set()
+    for path in segments.ROOT.glob("*_locals"):
+        if path != own and segments.is_ours(path.name.partition("_")[0]):
+            with suppress(FileNotFoundError, PermissionError), path.open("rb") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    taken.update(_unpack_locals(file.read())[0])
+    return ours & taken
+
+
+def _move(dataset: Any, prefix: int) -> None:
+    from streaming.base.shared import SharedMemory
+
+    def moved(old: Any, part: str) -> Any:
+        new = SharedMemory(name=f"{prefix}_{part}", size=len(old.buf))
+        if new.created_shms:  # The first rank of the node brings the contents; the others attach.
+            new.buf[:] = old.buf
+        return new
+
+    # The arrays are changed in place, because making a new barrier would reset one that is in use.
+    for part, array in {
+        "barrier": dataset._shared_barrier._arr,
+        "next_epoch": dataset._next_epoch.arr,
+        "cache_usage": dataset._cache_usage.arr,
+        "shard_states": dataset._shard_states,
+        "shard_access_times": dataset._shard_access_times,
+    }.items():
+        array.shm, array.name = moved(array.shm, part), f"{prefix}_{part}"
+    old, dataset._locals_shm = dataset._locals_shm, moved(dataset._locals_shm, "locals")
+    # The old names stay until exit: freeing them now would let ranks pick different prefixes for their next
+    # dataset. Emptied, they cannot make a restart after SIGKILL fail with "Reused local directory".
+    old.buf[: len(segments.MOVED)] = segments.MOVED
+    barrier_lock, cache_lock = map(str, segments.lock_files(str(prefix)))
+    dataset._shared_barrier.filelock_path, dataset._cache_filelock_path = barrier_lock, cache_lock
+    dataset._shm_prefix_int = prefix
+    vars(dataset._shared_barrier).pop("lock", None)
+    for name in ("_cache_filelock", "_resume_shm"):
+        vars(dataset).pop(name, None)
+
+
+def _release(claim: IO[bytes], prefix: int, pid: int) -> None:
+    claim.close()
+    if os.getpid() == pid:
+        for path in segments.lock_files(str(prefix)):
+            path.unlink(missing_ok=True)
+
+
+def isolate(dataset: Any) -> None:
+    """Move the dataset, unless it has moved. The ranks of a node agree on the names without talking."""
+    _check_version(dataset)
+    if segments.is_ours(str(dataset._shm_prefix_int)):
+        return
+    segments.reap(only_ours=True)
+    prefix = segments.prefix_for(dataset._locals_shm.shm._fd)
+    own = segments.ROOT / f"{prefix}_locals"
+    # Streaming's own check cannot see moved datasets. A dropped one lets go only when it is collected.
+    if _clashes(dataset, own):
+        gc.collect()
+    with segments.exclusive():
+        if clashes := _clashes(dataset, own):
+            raise ConfigError(
+                f"Another live StreamingDataset caches its shards in {', '.join(sorted(clashes))}, and the "
+                "two would read each other's. Give each dataset a `local` directory of its own."
+            )
+        _move(dataset, prefix)
+        if dataset._unique_rank_world.is_local_leader:
+            claim = own.open("rb")
+            fcntl.flock(claim, fcntl.LOCK_EX)
+            _claims.add(claim)
+            weakref.finalize(dataset, _release, claim, prefix, os.getpid())

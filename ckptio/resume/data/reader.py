@@ -1,0 +1,180 @@
+"""Fetches batches, in a worker or in the training process, and reports the state that each one leaves."""
+
+import copy
+import pickle
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from ckptio.errors import ConfigError
+from ckptio.format.position import Kind, Worker
+from ckptio.resume import generators
+from ckptio.resume.data import streams
+from ckptio.resume.data.attributes import Attributes, digest, instance_of, is_stateful
+
+FETCH, SKIP, PASS = range(3)
+"""What a task asks: deliver a batch; read one and drop it; nothing, so that the next worker has its turn."""
+
+Task = tuple[int, int, Any, "Begin | None"]
+"""A serial number, what is asked, the indices or the batch size, and with a reader's first task `Begin`."""
+
+Reply = tuple[int, int | None, bool, Any, Any]
+"""The task's number, the samples in the batch (None without one), whether the dataset has ended, the batch,
+and at times a report: the global generators that have changed, the state, and the batch's digest."""
+
+_MOST_PLAIN = 100_000  # A dataset's attribute with more items than this is its data, not its state.
+
+
+def is_hugging_face(dataset: object) -> bool:
+    return instance_of(dataset, "datasets.iterable_dataset", "IterableDataset")
+
+
+def thaw(state: Any) -> Any:
+    """A state as plain data. One from a worker stays as it crossed the pipe until a save needs it."""
+    return pickle.loads(state) if isinstance(state, bytes) else state
+
+
+@dataclass(frozen=True)
+class Begin:
+    """How a reader starts a pass."""
+
+    saved: Worker | None
+    """What to load first. None if the reader is where it should be; an empty one means as it first was."""
+    seek: streams.Seek | None
+
+
+class Reader(Dataset[Reply]):
+    """Stands in for the user's dataset, and is indexed by tasks."""
+
+    def __init__(self, loader: DataLoader[Any], kind: Kind) -> None:
+        self.dataset: Any = loader.dataset
+        self.collate = loader.collate_fn
+        self._kind, self._drop_last = kind, loader.drop_last
+        self._batched = loader.batch_sampler is not None
+        self._indexed = kind in ("map", "distributed")
+        torchdata = instance_of(loader, "torchdata.stateful_dataloader", "StatefulDataLoader")
+        self.stateful = kind == "stateful" or (self._indexed and torchdata and is_stateful(self.dataset))
+        self._every = 1
+        if kind == "stateful":
+            self._every = getattr(loader, "snapshot_every_n_steps", 1) or 1 << 62
+        self.attributes = Attributes(
+            {"dataset": self.dataset, "collate_fn": self.collate},
+            plain=_MOST_PLAIN if kind == "replayed" else 0,
+        )
+        self.in_worker = False
+        self._original: dict[str, Any] = {}  # Shared by copies: each pass without workers makes one.
+        self._items: Iterator[Any] | None = None
+        self._iterator: Any = None
+        self._ended, self._fetched = False, 0
+        self._reported: dict[str, Any] = {}
+
+    def state(self) -> dict[str, Any]:
+        """What this reader's objects hold. It may alias them."""
+        state = {}
+        if self.in_worker and self.attributes:
+            state["attributes"] = self.attributes.capture()
+        if self.stateful and is_stateful(self.dataset):
+            state["dataset"] = self.dataset.state_dict()
+        if self.stateful and is_stateful(self._iterator) and self._iterator is not self.dataset:
+            state["iterator"] = self._iterator.state_dict()
+        return state
+
+    def begin(self, begin: Begin) -> None:
+        self.close()
+        self._ended, self._fetched, self._reported = False, 0, {}
+        if not self._original:
+            self._original.update(random=generators.get_globals() if self.in_worker else {}, state={})
+            with suppress(AttributeError):  # Some datasets have no state before they are iterated.
+                self._original["state"] = copy.deepcopy(self.state())
+        saved = begin.saved
+        midway = bool(saved and self._kind == "stateful" and (saved.batches or saved.ended))
+        state = {}
+        if saved:
+            generators.set_globals(saved.random or self._original["random"])
+            state = copy.deepcopy(self._original["state"] if saved.state is None else thaw(saved.state))
+            self._ended = saved.ended
+        if "attributes" in state:
+            self.attributes.restore(state["attributes"])
+        # Hugging Face's state is a place in one epoch and nothing else.
+        loaded = "dataset" in state and (midway or not is_hugging_face(self.dataset))
+        if loaded:
+            self.dataset.load_state_dict(state["dataset"])
+        if self._indexed or self._ended:
+            return
+        for dataset in streams.within(self.dataset) if begin.seek else ():
+            begin.seek.install(dataset)  # type: ignore[union-attr]
+        self._items = self._iterator = iter(self.dataset)
+        if self._kind == "stateful" and not (is_stateful(self.dataset) or is_stateful(self._iterator)):
+            raise ConfigError(
+                f"{type(self.dataset).__name__}.__iter__ makes an iterator that has a state_dict, but returns "
+                "one that has none. Return the former, or give the dataset state_dict and load_state_dict."
+            )
+        if saved and midway:
+            generators.set_globals(saved.random)  # The draws of `iter` had been made before the save.
+            if "iterator" in state:
+                self._iterator.load_state_dict(state["iterator"])
+        elif loaded:
+            self._items = self._after_an_end()
+
+    def _after_an_end(self) -> Iterator[Any]:
+        """A dataset that was loaded with the end of an epoch may first finish that epoch, with no samples."""
+        first = list(islice(self._iterator, 1))
+        if not first:
+            self._iterator = iter(self.dataset)
+        yield from chain(first, self._iterator)
+
+    def close(self) -> None:
+        """Take back what `begin` left on the user's dataset."""
+        self._items = self._iterator = None
+        if self._kind == "stateful" and is_hugging_face(self.dataset):
+            self.dataset.load_state_dict(None)  # It would start from the loaded place every time.
+        for dataset in streams.within(self.dataset) if not self._indexed else ():
+            streams.Seek.remove(dataset)
+
+    def _fetch(self, wanted: Any) -> tuple[int | None, Any]:
+        dataset = self.dataset
+        if self._indexed:
+            if not self._batched:
+                return 1, self.collate(dataset[wanted])
+            many = getattr(dataset, "__getitems__", None)
+            samples = many(wanted) if many else [dataset[index] for index in wanted]
+            return len(wanted) if hasattr(wanted, "__len__") else len(samples), self.collate(samples)
+        if self._ended or self._items is None:
+            return None, None
+        samples = list(islice(self._items, wanted or 1))
+        self._ended = len(samples) < (wanted or 1)
+        if not samples or (self._ended and self._drop_last):
+            return None, None
+        return len(samples), self.collate(samples if self._batched else samples[0])
+
+    def __getitem__(self, task: Task) -> Reply:
+        number, asked, wanted, begin = task
+        if begin is not None:
+            self.begin(begin)
+        if asked == PASS or self._ended:
+            return number, None, asked != PASS, None, None
+        count, batch = self._fetch(wanted)
+        self._fetched += 1
+        report = None
+        if self._fetched == 1 or (self.in_worker and asked == FETCH and self._due()):
+            report = self._report(batch)
+        return number, count, self._ended, batch if asked == FETCH else None, report
+
+    def _due(self) -> bool:
+        return self._ended or (self._kind != "replayed" and self._fetched % self._every == 0)
+
+    def _report(self, batch: Any) -> tuple[dict[str, Any], bytes | None, int | None]:
+        first = None
+        if self._fetched == 1:
+            self.attributes.search()
+            first = digest(batch) if self._kind == "replayed" else None
+        if not self.in_worker:
+            return {}, None, first
+        before, self._reported = self._reported, generators.get_globals()
+        # Pickled here, because the queue pickles later, in a thread, while the next batch is being read.
+        state = self.state()
+        return generators.changed(self._reported, before), pickle.dumps(state) if state else None, first

@@ -1,0 +1,148 @@
+"""Runs readers in torch's worker processes, and keeps those alive through a preemption signal."""
+
+import os
+import random
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import forkserver, resource_tracker
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils import worker
+
+from ckptio.resume.data.reader import Reader, Reply, Task
+
+_PREEMPTION = {signal.SIGTERM, signal.SIGUSR1}
+
+
+def _handles(pid: int, number: int) -> bool:
+    """Whether a process is alive, and catches or ignores a signal."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
+    except OSError:
+        return False
+    masks = [int(line.split()[1], 16) for line in lines if line.startswith((b"SigCgt:", b"SigIgn:"))]
+    return any(mask >> (number - 1) & 1 for mask in masks)
+
+
+def _on_signal(trainer: int, number: int, _: object) -> None:
+    # Launchers signal the whole job. A trainer that handles the signal needs batches until its next save.
+    if not _handles(trainer, number):
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _follow(parent: int) -> None:
+    # torch notices a dead parent only between batches, and a worker may be waiting for one that has gone.
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+@dataclass(frozen=True)
+class _Start:
+    """The `worker_init_fn`. It leaves the worker as the user's own loader would have."""
+
+    trainer: int
+    seed: int
+    users: Callable[[int], None] | None
+
+    def __call__(self, worker_id: int) -> None:
+        for number in _PREEMPTION:
+            signal.signal(number, partial(_on_signal, self.trainer))
+            signal.siginterrupt(number, False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _PREEMPTION)
+        threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
+
+        info: Any = get_worker_info()
+        reader, seed = info.dataset, self.seed + worker_id
+        reader.in_worker = True
+        object.__setattr__(info, "dataset", reader.dataset)
+        object.__setattr__(info, "seed", seed)
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(worker._generate_state(self.seed, worker_id))
+        if self.users is not None:
+            self.users(worker_id)
+
+
+def _terminate(replies: "weakref.ref[Any]", kill: Callable[[], None]) -> None:
+    """`Process.terminate` for a worker, whose handler cannot tell the trainer's SIGTERM from a launcher's."""
+    iterator = replies()
+    if iterator is not None and iterator._worker_pids_set:
+        torch._C._remove_worker_pids(id(iterator))  # torch would report the death as a crash.
+        iterator._worker_pids_set = False
+    kill()
+
+
+def _unchanged(reply: Reply) -> Reply:
+    return reply
+
+
+class _Tasks:
+    """The sampler of the inner loader. torch may call `iter` twice before it reads."""
+
+    tasks: Iterator[Task] = iter(())
+
+    def __iter__(self) -> Iterator[Task]:
+        return self.tasks
+
+
+class Workers:
+    """The workers of one pass, or of all passes if they are persistent. Task n goes to worker n % count."""
+
+    def __init__(self, loader: DataLoader[Any], reader: Reader, seed: int) -> None:
+        self._tasks = _Tasks()
+        self._replies: Any = None
+        self._loader = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=self._tasks,
+            collate_fn=_unchanged,  # type: ignore[arg-type]
+            generator=torch.Generator(),  # Keeps the inner loader's draws away from the global generator.
+            worker_init_fn=_Start(os.getpid(), seed, loader.worker_init_fn),
+            num_workers=loader.num_workers,
+            prefetch_factor=loader.prefetch_factor if loader.num_workers else None,
+            persistent_workers=loader.persistent_workers,
+            multiprocessing_context=loader.multiprocessing_context,
+            pin_memory=loader.pin_memory,
+            timeout=loader.timeout,
+        )
+
+    def run(self, tasks: Iterator[Task]) -> Iterator[Reply]:
+        self._tasks.tasks = tasks
+        if self._replies is None and self._loader.num_workers:
+            self._start()
+        else:
+            self._replies = iter(self._loader)
+        return cast(Iterator[Reply], self._replies)
+
+    def _start(self) -> None:
+        # Workers inherit the blocked signals, which covers the time until they have their handlers. Helpers
+        # of multiprocessing start first: they would unblock the signals, or keep them blocked for good.
+        method = (self._loader.multiprocessing_context or torch.multiprocessing).get_start_method()
+        if method == "forkserver":
+            forkserver.ensure_running()
+        elif method == "spawn":
+            resource_tracker.ensure_running()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PREEMPTION)
+        try:
+            self._replies = iter(self._loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for process in self._replies._workers:
+            popen = process._popen
+            kill = partial(type(popen).kill, weakref.proxy(popen))
+            popen.terminate = partial(_terminate, weakref.ref(self._replies), kill)
+
+    def stop(self) -> None:
+        if self._replies is not None and self._loader.num_workers:
+            self._replies._shutdown_workers()
