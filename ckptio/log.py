@@ -1,7 +1,12 @@
-"""The `ckptio` logger, and the wording of figures in its lines."""
+"""What ckptio tells the user: the `ckptio` logger, figures and progress bars."""
 
 import logging
 import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 log = logging.getLogger("ckptio")
 
@@ -25,3 +30,47 @@ def format_size(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.2f} TB"
+
+
+@contextmanager
+def progress(what: str, total: int, show: bool = True) -> Iterator[Callable[[int], None]]:
+    """Gives a function that counts bytes, from any thread. On a terminal, a bar appears after a second."""
+    if not (show and sys.stderr and sys.stderr.isatty()):
+        yield lambda count: None
+        return
+    lock, started, done = threading.Lock(), time.monotonic(), 0
+    bar: Any = None
+
+    def advance(count: int) -> None:
+        nonlocal bar, done
+        with lock:
+            done += count
+            if bar is None and time.monotonic() - started > 1:
+                bar = _bar(what, total)
+            if bar is not None:
+                bar.update(bar.task_ids[0], completed=min(done, total))
+
+    try:
+        yield advance
+    finally:
+        if bar is not None:
+            bar.stop()
+
+
+def _bar(what: str, total: int) -> Any:
+    from rich import progress as parts
+    from rich.console import Console
+
+    bar = parts.Progress(
+        parts.TextColumn("{task.description}", markup=False),
+        parts.BarColumn(),
+        parts.DownloadColumn(),
+        parts.TransferSpeedColumn(),
+        parts.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task(what, total=total)
+    bar.start()
+    return bar

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
+from urllib.parse import unquote
 
 COMMITS = "commits"
 JOBS = "jobs"
@@ -62,3 +63,10 @@ def escape(key: str) -> str:
 
 def entry_name(path: Iterable[str | int]) -> str:
     return "/".join(escape(key) if isinstance(key, str) else f"#{key}" for key in path)
+
+
+def entry_key(name: str) -> str | int:
+    """The reverse of `entry_name`, for a path of one key."""
+    if "%" in name or "#" in name:
+        return int(name[1:]) if re.fullmatch(r"#-?[0-9]{1,19}", name) else unquote(name)
+    return name

@@ -1,6 +1,6 @@
 """An opened checkpoint: its metadata, read as it is needed, and where each region's bytes are."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from math import prod
@@ -73,6 +73,12 @@ class Checkpoint:
     @cached_property
     def entries(self) -> dict[str, Entry]:
         return {names.entry_name(entry.path): entry for entry in self.index.entries}
+
+    @cached_property
+    def paths(self) -> dict[str, Sequence[str | int]]:
+        """The keys in `state` of every entry, with those that are just a tensor, by name."""
+        bare = {name: (names.entry_key(name),) for name in self.index.tensors.names if "/" not in name}
+        return {**bare, **{name: entry.path for name, entry in self.entries.items()}}
 
     @cached_property
     def tensors(self) -> dict[str, int]:

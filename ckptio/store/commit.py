@@ -30,7 +30,6 @@ class Draft(Struct):
 
     attempt: names.Attempt
     index: bytes
-    nodes: int
     world_size: int
     size: int
     metrics: dict[str, float]

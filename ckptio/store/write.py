@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from ckptio.backends.buffers import aligned
 from ckptio.errors import AlreadyExistsError
 from ckptio.format import names, records
-from ckptio.format.records import BLOCK, File, Manifest, Section
+from ckptio.format.records import BLOCK, File, Section
 from ckptio.store.run import Run
 from ckptio.store.threads import in_parallel, within
 from ckptio.store.writers import Outline, Placement
@@ -35,8 +35,8 @@ class Cargo(Struct):
     values: dict[str, bytes]
 
 
-def write_sections(run: Run, attempt: str, loads: Sequence[tuple[Cargo, Source]]) -> list[Section]:
-    """Make these ranks' data files durable, and describe them."""
+def write_sections(run: Run, attempt: str, loads: Sequence[tuple[Cargo, Source]]) -> list[bytes]:
+    """Make these ranks' data files durable, and give each one's section of the manifest."""
     per_thread = threading.local()
 
     def write(task: tuple[Outline, Source]) -> File:
@@ -54,11 +54,13 @@ def write_sections(run: Run, attempt: str, loads: Sequence[tuple[Cargo, Source]]
         within(run.timeout, f"Syncing {run.where(attempt)}", lambda: run.backend.sync(folders))
     written = iter(files)
     return [
-        Section(
-            cargo.rank,
-            [next(written) for _ in cargo.placement.files],
-            cargo.placement.pieces,
-            {name: Raw(value) for name, value in cargo.values.items()},
+        records.encode(
+            Section(
+                cargo.rank,
+                [next(written) for _ in cargo.placement.files],
+                cargo.placement.pieces,
+                {name: Raw(value) for name, value in cargo.values.items()},
+            )
         )
         for cargo, _ in loads
     ]
@@ -96,9 +98,9 @@ def _assemble(outline: Outline, source: Source, room: memoryview) -> Iterator[me
                 used = 0
 
 
-def publish_manifest(run: Run, attempt: str, node: int, sections: Sequence[Section]) -> str:
-    """Announce that a node's files are durable. Returns the manifest's digest."""
-    data = records.encode(Manifest(sorted(sections, key=lambda section: section.rank)))
+def publish_manifest(run: Run, attempt: str, node: int, sections: Sequence[bytes]) -> str:
+    """Announce that a node's files are durable. Takes the sections by rank, and returns the digest."""
+    data = records.encode({"sections": [Raw(section) for section in sections]})
     digest = records.digest(data)
     path = names.manifest_path(attempt, node, digest)
     if not run.create(path, data):

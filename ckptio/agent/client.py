@@ -1,0 +1,165 @@
+"""A rank's side of the agent."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from msgspec import msgpack
+
+from ckptio import errors
+from ckptio.agent import protocol as p
+from ckptio.errors import ConfigError, CoordinationError, StorageError
+from ckptio.log import log
+
+_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+
+
+def grace_period() -> float:
+    """How long an agent keeps a dead job's snapshots for a restart."""
+    text = os.environ.get("CKPTIO_GRACE_SECONDS", "300")
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1e8:
+            return float(text)
+    raise ConfigError(f"CKPTIO_GRACE_SECONDS should be a number of seconds, not {text!r}.")
+
+
+class Client:
+    """`on_loss` is called, from another thread, when another rank of the node dies."""
+
+    def __init__(self, address: str, rank: int, timeout: float, on_loss: Callable[[str], None]) -> None:
+        self.address = address
+        self._rank, self._timeout, self._on_loss = rank, timeout, on_loss
+        self._changed = threading.Condition()
+        self._ready: p.Ready | None = None
+        self._written: dict[int, p.Written] = {}
+        self._loss: str | None = None
+        self._leaving = False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._connection = p.Connection.to(address, timeout)
+        _clients.add(self)
+        self._connection.send(p.Hello(rank))
+        self._listener = threading.Thread(target=self._listen, name="ckptio-agent", daemon=True)
+        self._listener.start()
+
+    @classmethod
+    def start_agent(cls, address: str, setup: p.Setup, on_loss: Callable[[str], None]) -> "Client":
+        """Start the node's agent, without waiting for it.
+
+        The socket listens before the agent runs, so ranks can connect at once. This rank does so first: the
+        agent then always has someone whose death it will notice.
+        """
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(address)
+            listener.listen(1024)
+            setup.listener = listener.fileno()
+            client = cls(address, setup.ranks[0], setup.timeout, on_loss)
+            quiet = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            # With its own session and none of our pipes, it neither dies with the trainer nor holds up
+            # whoever reads the trainer's output.
+            client._process = process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "ckptio.agent"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[setup.listener],
+                start_new_session=True,
+                env={**os.environ, **quiet, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        assert process.stdin is not None
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(msgpack.encode(setup))
+        return client
+
+    def problem(self) -> str | None:
+        """Wait for the agent to start. Says why it cannot serve, if it cannot."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._loss, self._timeout)
+            if not self._ready:
+                return f"The agent on {socket.gethostname()} did not start."
+            return self._ready.problem or self._loss
+
+    def send(self, message: p.Message, fds: Sequence[int] = ()) -> None:
+        try:
+            self._connection.send(message, fds)
+        except OSError as error:
+            raise CoordinationError(self._loss or self._agent_died()) from error
+
+    def written(self, number: int) -> str:
+        """Wait until the node's part of a save is durable. Returns its manifest's digest."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: number in self._written or self._loss, self._timeout):
+                raise StorageError(
+                    f"The agent of rank {self._rank} on {socket.gethostname()} did not finish writing within "
+                    f"{self._timeout:g} s. If the storage is just slow, raise `timeout`."
+                )
+            written = self._written.get(number)
+            self._written = {later: found for later, found in self._written.items() if later > number}
+        if written is None:
+            raise CoordinationError(self._loss)
+        if written.error:
+            raise errors.rebuild(*written.error)
+        return written.digest
+
+    def leave(self, finished: bool) -> None:
+        """After a finished run the agent exits, and the rank that started it waits for that."""
+        self._leaving = True
+        process = self._process
+        if process and not self._ready:
+            process.kill()  # It has been given nothing yet.
+        with suppress(OSError):
+            self._connection.send(p.Bye(finished))
+        if self._ready:
+            self._listener.join(min(self._timeout, 10))
+        self._connection.close()
+        self._listener.join()
+        if process and (finished or not self._ready):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(min(self._timeout, 10))
+        if process and process.returncode is None:
+            threading.Thread(target=process.wait, name="ckptio-reaper", daemon=True).start()
+
+    def _listen(self) -> None:
+        poller = select.poll()
+        poller.register(self._connection.socket, select.POLLIN)
+        try:
+            while poller.poll():
+                message, _ = self._connection.receive()
+                if isinstance(message, p.Lost):
+                    self._on_loss(self._lose(f"Rank {message.rank} on {socket.gethostname()} has died."))
+                with self._changed:
+                    if isinstance(message, p.Ready):
+                        self._ready = message
+                    elif isinstance(message, p.Written):
+                        self._written.setdefault(message.number, message)
+                    self._changed.notify_all()
+        except OSError:
+            self._lose(self._agent_died())
+            if self._ready and not self._leaving:
+                log.error("%s", self._agent_died())
+
+    def _agent_died(self) -> str:
+        return (
+            f"The agent of rank {self._rank} on {socket.gethostname()} has died. The kernel may have killed it "
+            "for lack of memory."
+        )
+
+    def _lose(self, reason: str) -> str:
+        with self._changed:
+            self._loss = self._loss or reason
+            self._changed.notify_all()
+        return reason
+
+
+def _forget_in_child() -> None:
+    """A forked loader worker must not keep the socket open: the agent takes its closing as the rank's death."""
+    for client in _clients:
+        client._connection.socket.close()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,214 @@
+"""What ranks and the agent say to each other, over a Unix socket that only their user can use."""
+
+import os
+import socket
+import struct
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from ckptio.format.names import Attempt
+from ckptio.format.records import digest
+from ckptio.store.commit import Draft, Lineage
+from ckptio.store.write import Cargo
+
+
+class Setup(Struct):
+    """Sent to the agent's standard input, since it may hold credentials."""
+
+    url: bytes
+    storage_options: dict[str, Any]
+    timeout: float
+    grace: float
+    job: str
+    node: int
+    nodes: int
+    ranks: list[int]
+    listener: int = -1
+
+
+class _Message(Struct, tag=True):
+    pass
+
+
+class Hello(_Message):
+    """A rank's first message. The answer is `Ready`."""
+
+    rank: int
+
+
+class Ready(_Message):
+    problem: str | None
+
+
+class Reuse(_Message):
+    """The rank is about to overwrite a buffer, or has given it up."""
+
+    slot: int
+    gone: bool = False
+
+
+class Handover(_Message):
+    """A buffer, whose descriptor comes along, holds the rank's part of a save. Rank 0 adds what a commit needs."""
+
+    attempt: Attempt
+    slot: int
+    size: int
+    durable: bool
+    cargo: Cargo
+    draft: Draft | None
+    lineage: Lineage
+
+
+class Persist(_Message):
+    """Write a snapshot out after all."""
+
+    number: int
+
+
+class Written(_Message):
+    """The node's manifest is published, or the save has failed."""
+
+    number: int
+    digest: str
+    error: tuple[str, str] | None = None
+
+
+class Done(_Message):
+    """No save up to this one is to be rescued."""
+
+    number: int
+
+
+class Drop(_Message):
+    """This save has failed, and must never be committed."""
+
+    number: int
+    error: tuple[str, str]
+
+
+class Lost(_Message):
+    rank: int
+
+
+class Bye(_Message):
+    """A rank leaves. If the run has not `finished`, the agent keeps its buffers for a restart."""
+
+    finished: bool
+
+
+class Inquire(_Message):
+    """From a visitor. With `settle`, the answer waits until a dead job's saves have been rescued."""
+
+    settle: bool
+
+
+class Status(_Message):
+    pid: int
+    url: str
+    job: str
+    orphaned: bool
+    memory: int
+    steps: list[int]
+    problem: str | None
+
+
+class Borrow(_Message):
+    attempt: str
+
+
+class Lent(_Message):
+    """For each descriptor that comes along: its size, and the range in it of each file."""
+
+    buffers: list[tuple[int, dict[str, tuple[int, int]]]]
+
+
+class Dismiss(_Message):
+    """A dead job's buffers are no longer wanted."""
+
+
+Message = (
+    Hello | Ready | Reuse | Handover | Persist | Written | Done | Drop | Lost | Bye
+    | Inquire | Status | Borrow | Lent | Dismiss
+)  # fmt: skip
+
+MAX_DESCRIPTORS = 250
+_DECODER: "msgpack.Decoder[Message]" = msgpack.Decoder(Message)
+
+
+class Connection:
+    """Any thread may send; one receives."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if user != os.geteuid():
+            sock.close()
+            raise PermissionError("the other end of the socket belongs to another user")
+        self.socket = sock
+        self._sending = threading.Lock()
+
+    @classmethod
+    def to(cls, address: str, timeout: float) -> "Connection":
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.settimeout(timeout)
+            sock.connect(address)
+        except OSError:
+            sock.close()
+            raise
+        return cls(sock)
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        data = msgpack.encode(message)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+        with self._sending:
+            self.socket.sendmsg([len(data).to_bytes(8)], rights, socket.MSG_NOSIGNAL)
+            self.socket.sendall(data, socket.MSG_NOSIGNAL)
+
+    def receive(self) -> tuple[Message, list[int]]:
+        """Raises `ConnectionError` when the other end has gone."""
+        head, fds, _, _ = socket.recv_fds(self.socket, 8, MAX_DESCRIPTORS)
+        try:
+            for fd in fds:
+                os.set_inheritable(fd, False)
+            return _DECODER.decode(self._read(int.from_bytes(head + self._read(8 - len(head))))), fds
+        except BaseException:
+            for fd in fds:
+                os.close(fd)
+            raise
+
+    def _read(self, size: int) -> bytearray:
+        data, done = bytearray(size), 0
+        while done < size:
+            if not (count := self.socket.recv_into(memoryview(data)[done:])):
+                raise ConnectionResetError("the other end has gone")
+            done += count
+        return data
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+
+def _prefix(url: str | None) -> str:
+    return f"ckptio-{os.geteuid()}-" + (f"{digest(os.fsencode(url))}-" if url else "")
+
+
+def address_of(url: str, job: str, node: int) -> str:
+    """An abstract address: it has no file to leave behind."""
+    return f"\0{_prefix(url)}{job}-{node}"
+
+
+def addresses(url: str | None = None) -> list[str]:
+    """Where this user's agents on this host listen; for one run, or for all."""
+    try:
+        table = Path("/proc/net/unix").read_bytes()
+    except OSError:
+        return []
+    wanted = f"@{_prefix(url)}".encode()
+    return sorted({"\0" + os.fsdecode(word[1:]) for word in table.split() if word.startswith(wanted)})

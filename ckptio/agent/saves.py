@@ -1,0 +1,50 @@
+"""A save as one node's agent holds it."""
+
+import os
+import weakref
+from dataclasses import dataclass, field
+
+from ckptio.agent.buffers import mapped
+from ckptio.format.names import Attempt
+from ckptio.store.commit import Draft, Lineage
+from ckptio.store.run import Run
+from ckptio.store.write import Cargo, publish_manifest, write_sections
+
+
+class Staged:
+    """A rank's buffer, mapped for reading."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self.fd, self.size = fd, size
+        weakref.finalize(self, os.close, fd)
+        self._memory = mapped(fd, size)
+
+    def view(self, start: int, stop: int, room: memoryview) -> memoryview:
+        return self._memory[start:stop]
+
+
+@dataclass
+class Save:
+    attempt: Attempt
+    durable: bool
+    loads: dict[int, tuple[Cargo, Staged]] = field(default_factory=dict)
+    draft: Draft | None = None
+    lineage: Lineage = field(default_factory=Lineage)
+    digest: str | None = None
+    """Of the node's manifest, once that is published."""
+
+    def write(self, run: Run, node: int) -> str:
+        if self.digest is None:
+            sections = write_sections(
+                run, str(self.attempt), [self.loads[rank] for rank in sorted(self.loads)]
+            )
+            self.digest = publish_manifest(run, str(self.attempt), node, sections)
+        return self.digest
+
+    def files(self, rank: int) -> dict[str, tuple[int, int]]:
+        """The files that are one range of the rank's buffer."""
+        return {
+            f"{self.attempt}/{outline.path}": part
+            for outline in self.loads[rank][0].placement.files
+            if len(outline.parts) == 1 and isinstance(part := outline.parts[0], tuple)
+        }

@@ -1,0 +1,320 @@
+"""The user's two ways in: `Checkpointer` for a run, and `load` for a look at one."""
+
+import atexit
+import operator
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from types import TracebackType
+from typing import Any, Self, SupportsFloat
+
+import torch.distributed as dist
+
+from ckptio.agent import visits
+from ckptio.config import Config, read_yaml
+from ckptio.errors import CheckpointError, ConfigError, CoordinationError, NotFoundError
+from ckptio.format.names import entry_name
+from ckptio.log import log
+from ckptio.resume.entries import State
+from ckptio.resume.restore import Restorer, announce
+from ckptio.resume.schedule import Due, Schedule
+from ckptio.resume.whole import plan_whole
+from ckptio.store.catalog import CheckpointInfo, nothing_at
+from ckptio.store.commit import Lineage
+from ckptio.store.retention import Policy
+from ckptio.store.run import DEFAULT_TIMEOUT, Run
+from ckptio.store.writers import find_writer
+from ckptio.tensors.background import Background
+from ckptio.tensors.commits import Commits
+from ckptio.tensors.flatten import collector_paused
+from ckptio.tensors.ranks import World, is_distributed
+from ckptio.tensors.saver import Saver
+from ckptio.tensors.start import WHAT, start
+
+Metrics = Mapping[str, SupportsFloat]
+
+
+class Checkpointer:
+    """Saves and restores `state`. Every rank builds one, and makes the same calls in the same order.
+
+    `options` are the keys of the YAML's `checkpoint:` section; see docs/configuration.md. Use it as a context
+    manager: leaving it waits for the saves, and raises their failures.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        state: Mapping[Any, Any],
+        *,
+        process_group: "dist.ProcessGroup | None" = None,
+        **options: Any,
+    ) -> None:
+        self.config = config = Config.of({"url": url, **options})
+        self.state = state
+        self.resumed: CheckpointInfo | None = None
+        """What the last `resume` restored, from where and how fast. `None` if it found nothing."""
+        self._run = run = Run(config.url, config.storage_options, config.timeout)
+        writer = find_writer(config.format)
+        self._world = world = World.join(process_group, config.timeout, WHAT)
+        with collector_paused():
+            inherited, client, self._orphans = start(
+                run,
+                world,
+                lambda: self._state().attach(),
+                config.autoresume,
+                config.storage_options if config.background else None,
+            )
+        commits = Commits(
+            run, world, Policy(config.keep_last, config.keep_every, config.keep_best), inherited
+        )
+        background = Background(world, client, commits, bool(config.memory_interval)) if client else None
+        self._saver = Saver(run, world, writer, commits, background)
+        self._schedule = Schedule(world.channel("schedule"), config.save_interval, config.memory_interval)
+        self._pid, self._closed = os.getpid(), False
+        atexit.register(self._close_at_exit)
+        self._prepare(delay=0.5)  # A resume usually comes next, and should have the machine to itself.
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], state: Mapping[Any, Any], **overrides: Any) -> Self:
+        """Take the options from the file's `checkpoint:` section. The rest of the file is ignored."""
+        options = {**read_yaml(path, overrides), **overrides}
+        group = options.pop("process_group") if "process_group" in overrides else None
+        try:
+            Config.of(options)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from None
+        return cls(options.pop("url"), state, process_group=group, **options)
+
+    def resume(self, step: int | None = None, *, skip: Iterable[str] = ()) -> int:
+        """Restore `state` and the random state in place, and return the step: 0 on a new run.
+
+        Takes the newest sound checkpoint, or that of `step`. Entries named in `skip` are left as they are,
+        and may be missing on either side.
+        """
+        self._check_open()
+        config, world, saver = self.config, self._world, self._saver
+        step = None if step is None else _check_step(step)
+        what = "resume()" if step is None else f"resume({step})"
+        agents = list(self._orphans)
+        if saver.background:
+            saver.background.pause()
+            world.main.barrier(what)
+            saver.background.turn_back(step)
+            agents += saver.background.lenders()
+        saver.meet(what)
+        skipped = _names(skip)
+
+        def restore(run: Run) -> Any:
+            return Restorer(
+                run,
+                world,
+                what,
+                lambda saved: self._state().plan_restore(saved, skipped, everything=True),
+                borrow=partial(visits.borrow, agents),
+            ).restore(step)
+
+        found = restore(self._run)
+        saver.commits.follow(found.lineage if found else Lineage())
+        if not found and config.load_path:
+            source = Run(config.load_path, config.storage_options, config.timeout)
+            if not (found := restore(source)):
+                raise nothing_at(source)
+        if not found and step is not None:
+            raise NotFoundError(f"{self._run.url} has no checkpoint of step {step}. It holds none.")
+        self.resumed = found.info if found else None
+        if world.rank == 0 and self.resumed:
+            announce("Resumed", self.resumed)
+        elif world.rank == 0:
+            log.info("%s holds no checkpoint, so this is a new run.", self._run.url)
+        self._dismiss_orphans()
+        step = self.resumed.step if self.resumed else 0
+        self._schedule.resumed(step)
+        self._prepare(delay=0)
+        return step
+
+    def save(
+        self, step: int, *, metrics: Metrics | None = None, durable: bool = True
+    ) -> "Future[CheckpointInfo]":
+        """Save the state as it is now. The future completes at the commit.
+
+        With `durable=False` the snapshot stays in memory, and is committed only if the job dies. Rank 0's
+        `metrics` are stored with the checkpoint. Raises the failure of an earlier save, if there was one.
+        """
+        self._check_open()
+        if not (durable or self.config.background):
+            raise ConfigError("durable=False needs `background: true`: the agent holds the snapshots.")
+        self._dismiss_orphans()
+        future = self._saver.save(
+            _check_step(step), lambda: self._state().capture(), partial(_figures, metrics), durable
+        )
+        self._schedule.saved(durable)
+        return future
+
+    def maybe_save(self, step: int, *, metrics: Metrics | None = None) -> "Future[CheckpointInfo] | None":
+        """Save if an interval says so. After SIGTERM or SIGUSR1 to any rank: save, wait and exit."""
+        self._check_open()
+        due = self._schedule.due(_check_step(step))
+        if not due or (due is Due.SNAPSHOT and not self._saver.keeps_snapshots):
+            return None
+        future = self.save(step, metrics=metrics, durable=due is not Due.SNAPSHOT)
+        if due is Due.STOP:
+            self._saver.meet(f"maybe_save({step})")
+            number = self._schedule.signal
+            if self._world.rank == 0:
+                log.warning("Stopping after step %d, because of %s.", step, signal.Signals(number).name)
+            self._world.main.linger()
+            raise SystemExit(128 + number)
+        return future
+
+    def wait(self) -> None:
+        """Wait until every save so far is committed and old checkpoints are pruned, or raise a failure."""
+        self._saver.drain()
+        self._saver.commits.report(self._saver.commits.unreported())
+
+    def close(self) -> None:
+        """Wait as `wait` does, and for the other ranks; then stop the agent and free the buffers."""
+        self._close(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._close(None if isinstance(error, SystemExit) and not error.code else error)
+
+    def _close(self, cause: BaseException | None) -> None:
+        """After an exception this is a crash: the agent commits the newest snapshot, and stays for a restart."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        atexit.unregister(self._close_at_exit)
+        world, saver = self._world, self._saver
+        finished = drained = False
+        try:
+            saver.drain()
+            drained = True
+            if cause is None:
+                finished = True
+                saver.meet("close()")
+        except BaseException as error:
+            finished = (
+                finished and isinstance(error, CheckpointError) and not isinstance(error, CoordinationError)
+            )
+            cause = error
+            raise
+        finally:
+            if not finished:
+                world.main.raise_alarm(f"Rank {world.rank} has stopped with {type(cause).__name__}.")
+            self._schedule.close()
+            saver.commits.close(drained)
+            if world.rank == 0 and (finished or not saver.background):
+                self._run.unmark(world.job)
+            if saver.background:
+                saver.background.close(finished, drained)
+            world.main.linger()
+
+    def _close_at_exit(self) -> None:
+        try:
+            self._close(getattr(sys, "last_value", None))
+        except CheckpointError as error:
+            # An exit handler cannot change the exit status by raising, and a lost save must not look like success.
+            log.error("%s", error)
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+            os._exit(1)
+
+    def _state(self) -> State:
+        return State(self.state, self._world.rank, self._world.size, self._world.job, random=True)
+
+    def _prepare(self, delay: float) -> None:
+        if self._saver.background and not self._saver.background.lenders():
+            with collector_paused(), suppress(CheckpointError):  # The save will say what is wrong.
+                self._saver.background.prepare(*self._state().estimate(self._world.size), delay)
+
+    def _dismiss_orphans(self) -> None:
+        while self._orphans:
+            visits.dismiss(self._orphans.pop())
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise CheckpointError("This Checkpointer is closed.")
+
+
+def load(
+    url: str | os.PathLike[str],
+    state: Mapping[Any, Any] | None = None,
+    *,
+    step: int | None = None,
+    skip: Iterable[str] = (),
+    cast: bool = False,
+    process_group: "dist.ProcessGroup | None" = None,
+    storage_options: Mapping[str, Any] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Any:
+    """Restore the entries of `state` from a run's newest checkpoint, or that of `step`, and return `state`.
+
+    With no `state`, return the whole checkpoint as nested dicts of CPU tensors. Random state is left alone.
+    `cast` allows floating-point tensors of another dtype than was saved.
+
+    All ranks must call it if `state` has DDP, FSDP or DTensors in it, or if `process_group` is given.
+    Otherwise any rank may call it alone.
+    """
+    config = Config.of({"url": url, "storage_options": storage_options, "timeout": timeout})
+    run = Run(config.url, config.storage_options, config.timeout)
+    step, skipped = None if step is None else _check_step(step), _names(skip)
+    what = "load()" if step is None else f"load(step={step})"
+    several = is_distributed() and dist.get_world_size() > 1
+    together = several and (
+        process_group is not None or (state is not None and State(state, 0, 1, "", False).is_spread())
+    )
+    world = World.join(process_group, config.timeout, what) if together else World.alone(config.timeout)
+    alone = (dist.get_rank(), dist.get_world_size()) if several and not together else None
+    result: dict[Any, Any] = {}
+
+    def plan(saved: Any) -> Callable[[], None]:
+        if state is None:
+            return plan_whole(saved, result, skipped)
+        return State(state, saved.rank, saved.world_size, world.job, False).plan_restore(
+            saved, skipped, everything=False
+        )
+
+    try:
+        if not Restorer(run, world, what, plan, cast=cast, alone=alone).restore(step):
+            raise nothing_at(run)
+    finally:
+        world.main.linger()
+    return result if state is None else state
+
+
+def _check_step(step: Any) -> int:
+    with suppress(TypeError):
+        if type(step) is not bool and 0 <= (number := operator.index(step)) < 1 << 63:
+            return number
+    raise ConfigError(f"The step must be a whole number, 0 or more, not {step!r}.")
+
+
+def _names(skip: Iterable[str]) -> set[str]:
+    """A key of `state` may be given as it is, or as error messages print it."""
+    keys = [skip] if isinstance(skip, str) else list(skip)
+    return {*map(str, keys), *(entry_name([key]) for key in keys)}
+
+
+def _figures(metrics: Metrics | None) -> dict[str, float]:
+    if not isinstance(metrics, Mapping | None):
+        raise ConfigError(f"`metrics` must be a dict of names and numbers, not a {type(metrics).__name__}.")
+    figures = {}
+    for name, value in (metrics or {}).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str):
+                raise TypeError
+            figures[name] = float(value.detach() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise ConfigError(
+                f"The metric {name!r} must be one number under a string, not {value!r}."
+            ) from None
+    return figures

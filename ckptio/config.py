@@ -1,0 +1,197 @@
+"""The options of a `Checkpointer`, from keywords or from the `checkpoint:` section of a YAML file."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from difflib import get_close_matches
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from ckptio.errors import ConfigError
+from ckptio.store.retention import Best
+from ckptio.store.run import DEFAULT_TIMEOUT
+from ckptio.store.writers import writer_names
+
+SECTION = "checkpoint"
+_FILE_LIMIT = 1 << 20
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_TIME = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(ms|s|min|m|h|d)\s*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Checked options; docs/configuration.md explains each. An interval is steps, or a time."""
+
+    url: str = field(repr=False)
+    autoresume: bool = True
+    load_path: str | None = field(default=None, repr=False)
+    save_interval: int | timedelta | None = None
+    memory_interval: int | timedelta | None = None
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: Best | None = None
+    background: bool = True
+    format: str = "packed"
+    timeout: float = DEFAULT_TIMEOUT
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Config":
+        """An option that is `None` takes its default."""
+        checked = {}
+        for key, value in options.items():
+            if key not in _PARSERS:
+                raise ConfigError(f"Unknown option {key!r}. {_nearest(key, _PARSERS)}")
+            if value is not None:
+                try:
+                    checked[key] = _PARSERS[key](value)
+                except ValueError as error:
+                    shown = type(value).__name__ if key == "storage_options" else repr(value)[:100]
+                    raise ConfigError(f"Bad value for {key!r}: got {shown}. {error}") from None
+        if "url" not in checked:
+            raise ConfigError("The option 'url' is missing: give the folder or bucket of the run.")
+        config = cls(**checked)
+        if config.memory_interval and not config.background:
+            raise ConfigError("'memory_interval' needs 'background: true': the agent holds the snapshots.")
+        return config
+
+
+def read_yaml(path: str | os.PathLike[str], overridden: Iterable[str] = ()) -> dict[str, Any]:
+    """The options in a file's `checkpoint:` section. Nothing else in it is resolved, unless they refer to it."""
+    import yaml
+    from omegaconf import DictConfig, OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            if os.fstat(file.fileno()).st_size > _FILE_LIMIT:
+                raise ConfigError(f"{path} is larger than the limit of 1 MiB for a YAML file.")
+            document = OmegaConf.load(file)
+        keys = list(document) if isinstance(document, DictConfig) else []
+        if not isinstance(document, DictConfig) or SECTION not in keys:
+            near = get_close_matches(SECTION, [str(key) for key in keys], 1)
+            hint = f" Should {near[0]!r} be {SECTION!r}?" if near else ""
+            raise ConfigError(f"{path} has no '{SECTION}:' section.{hint}")
+        section = document[SECTION]
+        if not isinstance(section, DictConfig):
+            raise ConfigError(
+                f"'{SECTION}:' in {path} should hold indented options, such as 'url: runs/first'."
+            )
+        options = {str(key): section[key] for key in section if key not in set(overridden)}
+        return {
+            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for key, value in options.items()
+        }
+    except yaml.MarkedYAMLError as error:
+        # Its own text may quote the line, and the line may hold a credential.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except OmegaConfBaseException as error:
+        key = f" at {error.full_key!r}" if error.full_key else ""
+        raise ConfigError(f"Cannot read {path}{key}: {str(error).splitlines()[0]}") from None
+    except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _nearest(word: object, valid: Iterable[str]) -> str:
+    near = get_close_matches(str(word).lower(), list(valid), 1, 0.5)
+    return f"Did you mean {near[0]!r}?" if near else f"The choices are: {', '.join(valid)}."
+
+
+def _location(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("Expected a path or a URL, as a string.")
+    return os.fsdecode(value)
+
+
+def _choice(value: Any, valid: Iterable[str]) -> str:
+    word = str(value).strip().lower()
+    if word not in valid:
+        raise ValueError(_nearest(word, valid))
+    return word
+
+
+def _switch(value: Any) -> bool:
+    return _choice(value, ("true", "false", "yes", "no", "on", "off", "1", "0")) in ("true", "yes", "on", "1")
+
+
+def _number(value: Any) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, str | Real):
+        return None
+    try:
+        return float(value)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _count(value: Any) -> int:
+    number = _number(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]+[.,][0-9]{3}\s*", value):
+        raise ValueError("It could be a fraction or have a thousands separator; write digits only.")
+    if number is None or not number.is_integer() or number < 1:
+        raise ValueError("Expected a whole number, 1 or more. Leave the option out to turn it off.")
+    return int(value) if isinstance(value, Integral) else int(number)
+
+
+def _seconds(value: Any) -> float:
+    seconds = _number(value)
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, str) and not _TIME.sub("", value.strip()):
+        seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in _TIME.findall(value))
+    if seconds is None or not 0 < seconds <= 365 * 86400:
+        raise ValueError("Expected a time above zero and up to a year, such as 90s, 30m or 1h30m.")
+    return seconds
+
+
+def _interval(value: Any) -> int | timedelta:
+    if _number(value) is not None:
+        return _count(value)
+    try:
+        return timedelta(seconds=_seconds(value))
+    except ValueError:
+        raise ValueError(
+            "Expected a number of steps, such as 500, or a time, such as 30m or 1h30m."
+        ) from None
+
+
+def _best(value: Any) -> Best:
+    if isinstance(value, Best):
+        return value
+    example = "as in {metric: eval_loss, mode: min, count: 1}"
+    if not isinstance(value, Mapping):
+        raise ValueError(f"Expected a metric and whether its min or max is best, {example}.")
+    for key in value:
+        if key not in Best._fields:
+            raise ValueError(f"Unknown key {key!r}. {_nearest(key, Best._fields)}")
+    # The mode has no default: a wrong guess would delete the best checkpoint.
+    if not isinstance(value.get("metric"), str) or "mode" not in value:
+        raise ValueError(f"It needs a metric and a mode, {example}.")
+    return Best(value["metric"], _choice(value["mode"], ("min", "max")), _count(value.get("count", 1)))
+
+
+def _storage_options(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError("Expected a mapping of fsspec options, such as {endpoint_url: ...}.")
+    return dict(value)
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "url": _location,
+    "autoresume": _switch,
+    "load_path": _location,
+    "save_interval": _interval,
+    "memory_interval": _interval,
+    "keep_last": _count,
+    "keep_every": _count,
+    "keep_best": _best,
+    "background": _switch,
+    "format": lambda value: value if value == "packed" else _choice(value, writer_names()),
+    "timeout": _seconds,
+    "storage_options": _storage_options,
+}

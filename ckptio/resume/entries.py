@@ -1,0 +1,312 @@
+"""The entries of the user's `state`: finding them, saving them, and planning to restore them."""
+
+import sys
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from ckptio.errors import CheckpointError, ConfigError, listed
+from ckptio.format.names import entry_name, escape
+from ckptio.format.values import MAX_DEPTH
+from ckptio.resume import objects
+from ckptio.resume.adapters import adapt
+from ckptio.resume.modules import ModuleState, Named, as_it_is
+from ckptio.resume.optimizers import OptimizerState, local
+from ckptio.resume.portable import Place, Portable
+from ckptio.resume.randomness import RandomState
+from ckptio.resume.saved import ByRankTrees, Saved
+from ckptio.tensors.flatten import Flat, Inline, Targets, is_dense
+from ckptio.tensors.shards import Leaf, Sharded, Unsupported, parts
+
+RANDOM = "ckptio.random"
+
+_SIMPLE = {Tensor, nn.Parameter, int, float, str, bool, bytes, type(None)}
+_ORDER = {"module": 0, "optimizer": 1, "random": 4, "loader": 3}
+_MOMENTS = {
+    "Adam": 2,
+    "AdamW": 2,
+    "NAdam": 2,
+    "RAdam": 2,
+    "Adamax": 2,
+    "Adadelta": 2,
+    "RMSprop": 1,
+    "Adagrad": 1,
+}
+
+
+class Entry(NamedTuple):
+    path: list[str | int]
+    name: str
+    kind: str
+    value: Any
+    parent: Any
+    """The container to put a restored plain value in."""
+
+
+class State:
+    """The user's dict as it is now. Build one for each save or load, since the user may change the dict."""
+
+    def __init__(self, state: Mapping[Any, Any], rank: int, world_size: int, job: str, random: bool) -> None:
+        if not isinstance(state, Mapping):
+            raise ConfigError(
+                f"`state` must be a dict, such as {{'model': model}}, not a {type(state).__name__}."
+            )
+        if RANDOM in state:
+            raise ConfigError(f"The key {RANDOM!r} is ckptio's own. Choose another.")
+        self._place = partial(Place, rank=rank, world_size=world_size, job=job)
+        self._state = state
+        self.entries: list[Entry] = []
+        self.tensors: dict[str, Any] = {}
+        """Entries that are just a tensor, by name. There may be very many, so they skip all bookkeeping."""
+        for key, value in state.items():
+            if (
+                type(key) is str
+                and (type(value) is Tensor or type(value) is nn.Parameter)
+                and is_dense(value)
+            ):
+                self.tensors[escape(key)] = value
+            else:
+                self._find([key], value, state)
+        if random:
+            self._find([RANDOM], RandomState(), None)
+        self._refuse_twins()
+
+    def _find(self, path: list[Any], value: Any, parent: Any) -> None:
+        if type(path[-1]) is not str and not (type(path[-1]) is int and abs(path[-1]) < 1 << 63):
+            raise ConfigError(
+                f"The keys of `state` must be strings or integers, and {path[-1]!r} is neither."
+            )
+        value = adapt(value)
+        name, kind = entry_name(path), _kind(value)
+        if kind == "bare loader":
+            raise ConfigError(
+                f"{name!r} in `state` is a bare {type(value).__name__}, whose position cannot be restored exactly. "
+                "Wrap the loader, and iterate over the wrapper: loader = ckptio.resumable(loader)"
+            )
+        if kind == "data" and len(path) == 1 and isinstance(value, Tensor | Sharded) and _is_leaf(value):
+            self.tensors[name] = value
+        elif kind == "data" and _holds_objects(value, len(path)):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                self._find([*path, key], item, value)
+        else:
+            self.entries.append(Entry(path, name, kind, value, parent))
+
+    def _refuse_twins(self) -> None:
+        names: dict[int, str] = {}
+        for entry in self.entries:
+            if entry.kind == "loader" and names.setdefault(id(entry.value.loader), entry.name) != entry.name:
+                raise ConfigError(
+                    f"{names[id(entry.value.loader)]!r} and {entry.name!r} in `state` are the same loader, which "
+                    "has only one position. Build a loader for each, or list it once."
+                )
+
+    def attach(self) -> None:
+        for entry in self.entries:
+            if isinstance(entry.value, Portable):
+                entry.value.attach(self._place(entry.name))
+
+    def _modules(self, loading: bool) -> tuple[dict[str, ModuleState], dict[int, list[Named]]]:
+        """Each module's state, and the name of every parameter that an optimizer might hold."""
+        modules = {}
+        for entry in self.entries:
+            if entry.kind == "module":
+                try:
+                    modules[entry.name] = ModuleState(entry.value, entry.name, loading)
+                except Unsupported as reason:
+                    raise CheckpointError(f"Cannot store a parameter of {entry.name!r}: {reason}.") from None
+        known: dict[int, list[Named]] = {}
+        if any(entry.kind == "optimizer" for entry in self.entries):
+            known = {id(t): [Named("", name, tuple(t.shape), as_it_is)] for name, t in self.tensors.items()}
+            # By name, so that a parameter of two modules gets the same name in whatever order they are listed.
+            for _, module in sorted(modules.items(), reverse=True):
+                known.update(module.parameters)
+        return modules, known
+
+    def capture(self) -> Flat:
+        flat = Flat()
+        modules, known = self._modules(loading=False)
+        # First, while nothing has made views of their state: that would hide who else can write to it.
+        optimizers = {
+            entry.name: OptimizerState(entry.value, entry.name, known).capture(flat)
+            for entry in self.entries
+            if entry.kind == "optimizer"
+        }
+        flat.add_tensors(self.tensors)
+        for path, name, kind, value, _ in self.entries:
+            flat.buffers = modules[name].buffers if kind == "module" else ()
+            if kind == "module":
+                value = modules[name].values
+            elif kind == "optimizer":
+                value = optimizers[name]
+            elif isinstance(value, Portable):
+                value = Inline(value.capture(self._place(name)))
+            elif access := objects.accessors(value):
+                value = access[0]()
+            flat.add(path, kind, value)
+        return flat
+
+    def plan_restore(self, saved: Saved, skip: Collection[str], everything: bool) -> Callable[[], None]:
+        """With `everything`, each entry of the checkpoint must be restored by some rank, or be skipped."""
+        checkpoint = saved.checkpoint
+        tensors = (
+            {name: value for name, value in self.tensors.items() if name not in skip}
+            if skip
+            else self.tensors
+        )
+        entries = [entry for entry in self.entries if not is_skipped(entry.name, skip)]
+        names = {*tensors, *(entry.name for entry in entries)}
+        saved.claimed |= names
+        if everything:
+            saved.spare.update(name for name in checkpoint.paths.keys() - names if not is_skipped(name, skip))
+        if lacking := sorted(names - checkpoint.paths.keys()):
+            saved.problems.append(
+                f"the checkpoint has no entry {listed(map(repr, lacking))} (it has "
+                f"{listed(repr(name) for name in checkpoint.paths if name != RANDOM)}; to leave one as it is, "
+                f"pass skip=[{lacking[0]!r}])"
+            )
+            return lambda: None
+        targets = Targets()
+        targets.add_tensors(tensors)
+        for name, target in zip(targets.names, targets.leaves, strict=True):
+            if name in checkpoint.tensors:
+                saved.fill(name, target)
+            else:
+                saved.problems.append(f"{name!r} is a tensor here, but not there")
+
+        modules, known = self._modules(loading=True)
+        steps: list[Callable[[], object]] = []
+        for entry in sorted(entries, key=lambda entry: _ORDER.get(entry.kind, 2)):
+            name, value = entry.name, entry.value
+            stored = checkpoint.entries[name].kind if name in checkpoint.entries else "tensor"
+            if entry.kind == "data":
+                steps.append(_plan_data(saved, entry, stored))
+            elif stored == "tensor" or (isinstance(value, Portable) and stored != entry.kind):
+                saved.problems.append(f"{name!r} is of the kind {entry.kind!r} here and {stored!r} there")
+            elif entry.kind == "module":
+                steps.append(modules[name].plan_restore(saved))
+            elif entry.kind == "optimizer":
+                steps.append(OptimizerState(value, name, known).plan_restore(saved))
+            elif isinstance(value, Portable):
+                trees = ByRankTrees(checkpoint, name)
+                steps.append(value.plan_restore(self._place(name), trees, checkpoint.commit.world_size))
+            elif access := objects.accessors(value):
+                steps.append(objects.plan_restore(saved, name, value, access))
+
+        def apply() -> None:
+            for step in steps:
+                step()
+
+        return apply
+
+    def is_spread(self) -> bool:
+        """Whether its tensors are spread over ranks, so that all of them must take part in a load."""
+        targets = Targets()
+        targets.add_tensors(self.tensors)
+        modules, _ = self._modules(loading=False)
+        for entry in self.entries:
+            if entry.kind == "optimizer":
+                value: Any = [p for group in entry.value.param_groups for p in group["params"]]
+            elif entry.kind in ("module", "data"):
+                value = modules[entry.name].values if entry.kind == "module" else entry.value
+            else:
+                value = (
+                    access[0]()
+                    if entry.kind == "object" and (access := objects.accessors(entry.value))
+                    else None
+                )
+            targets.encode(value, entry.name)
+        return any(isinstance(leaf, Sharded) for leaf in targets.leaves)
+
+    def estimate(self, world_size: int) -> tuple[int, torch.device | None]:
+        """About how many bytes this rank will stage, and a GPU that some of them are on."""
+        targets = Targets()
+        targets.add_tensors(self.tensors)
+        modules, known = self._modules(loading=False)
+        weights: list[tuple[Leaf, int]] = []
+        for entry in self.entries:
+            if entry.kind in ("module", "data"):
+                targets.encode(
+                    modules[entry.name].values if entry.kind == "module" else entry.value, entry.name
+                )
+            elif entry.kind == "optimizer":
+                optimizer = local(entry.value)
+                for group in optimizer.param_groups:
+                    moments = _MOMENTS.get(type(optimizer).__name__, int(bool(group.get("momentum"))))
+                    trained = [p for p in group["params"] if p.requires_grad and id(p) in known]
+                    views = Targets()
+                    views.encode([named.view(p) for p in trained for named in known[id(p)]], entry.name)
+                    weights += [(leaf, moments + bool(group.get("amsgrad"))) for leaf in views.leaves]
+        once = {
+            parts(leaf)[0][1].data_ptr(): leaf
+            for leaf in targets.leaves
+            if isinstance(leaf, Sharded) and leaf.regions
+        }
+        once |= {leaf.data_ptr(): leaf for leaf in targets.leaves if isinstance(leaf, Tensor)}
+        weights += [(leaf, 1) for leaf in once.values()]
+        size = sum(_share(leaf, world_size) * weight for leaf, weight in weights)
+        tensors = (leaf.tensors[0] if isinstance(leaf, Sharded) else leaf for leaf in once.values())
+        return size, next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+
+
+def _share(leaf: Leaf, world_size: int) -> int:
+    if isinstance(leaf, Tensor):
+        return leaf.nbytes // world_size
+    return min(
+        sum(tensor.nbytes for tensor in leaf.tensors),
+        torch.Size(leaf.shape).numel() * leaf.dtype.itemsize // world_size,
+    )
+
+
+def is_skipped(name: str, skip: Collection[str]) -> bool:
+    return any(name == other or name.startswith(f"{other}/") for other in skip)
+
+
+def _is_leaf(value: Tensor | Sharded) -> bool:
+    return isinstance(value, Sharded) or is_dense(value)
+
+
+def _kind(value: Any) -> str:
+    streaming = sys.modules.get("streaming")
+    if isinstance(value, Portable):
+        return value.kind
+    if isinstance(value, nn.Module):
+        return "module"
+    if isinstance(value, Optimizer):
+        return "optimizer"
+    if isinstance(value, DataLoader | getattr(streaming, "StreamingDataset", DataLoader)):
+        return "bare loader"
+    return "object" if objects.accessors(value) else "data"
+
+
+def _holds_objects(value: Any, depth: int) -> bool:
+    """Whether a container has modules or the like in it, as `{"stages": [first, second]}` does."""
+    if not isinstance(value, dict | list | tuple) or depth >= MAX_DEPTH:
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not _SIMPLE.issuperset(map(type, items)) and any(
+        _kind(item) != "data" or _holds_objects(item, depth + 1)
+        for item in items
+        if type(item) not in _SIMPLE
+    )
+
+
+def _plan_data(saved: Saved, entry: Entry, stored: str) -> Callable[[], None]:
+    name = entry.name
+    if stored == "tensor":
+        tensor = saved.fresh(name, saved.copy(name))
+        tree, result = stored, lambda: tensor
+    else:
+        tree, result = saved.restore(name, entry.value, resizable=lambda _: False)
+    if tree is not None and not isinstance(entry.parent, MutableMapping | list):
+        saved.problems.append(f"{name!r} cannot be replaced, since it is in a {type(entry.parent).__name__}")
+
+    def apply() -> None:
+        if (value := result()) is not entry.value:
+            entry.parent[entry.path[-1]] = value
+
+    return apply

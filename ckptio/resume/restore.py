@@ -1,0 +1,161 @@
+"""Choose a checkpoint and restore it, with all ranks moving in step."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from ckptio.errors import CorruptError, NotFoundError, StateMismatchError, listed
+from ckptio.format.records import Commit
+from ckptio.log import format_size, log, progress
+from ckptio.resume.saved import Saved
+from ckptio.store.catalog import CheckpointInfo, candidates
+from ckptio.store.checkpoint import Checkpoint
+from ckptio.store.commit import Lineage
+from ckptio.store.read import Reader
+from ckptio.store.run import Run
+from ckptio.tensors.flatten import collector_paused
+from ckptio.tensors.ranks import World
+
+Plan = Callable[[Saved], Callable[[], None]]
+"""Checks that a checkpoint fits and says what to read. Returns what finishes the job after the reading."""
+
+
+class Restored(NamedTuple):
+    info: CheckpointInfo
+    lineage: Lineage
+
+
+class Restorer:
+    """`alone` is for a process that loads by itself, though it is one of several ranks: it is that rank."""
+
+    def __init__(
+        self,
+        run: Run,
+        world: World,
+        what: str,
+        plan: Plan,
+        *,
+        cast: bool = False,
+        alone: tuple[int, int] | None = None,
+        borrow: Callable[[str], Mapping[str, memoryview]] = lambda attempt: {},
+    ) -> None:
+        self._run, self._world, self._what, self._plan = run, world, what, plan
+        self._cast, self._alone, self._borrow = cast, alone, borrow
+
+    def restore(self, step: int | None) -> Restored | None:
+        """`None` means that a successful listing showed no commit at all."""
+        started, world, run = time.monotonic(), self._world, self._run
+        sequences = world.main.round(self._what, lambda: None, lambda _: run.sequences())
+        if not sequences:
+            return None
+        options = candidates(run, sequences, step)
+        damage: list[str] = []
+
+        def choose(_: object) -> Commit:
+            for found in options:
+                if isinstance(found, Commit):
+                    if damage:
+                        log.warning("Falling back to step %d.", found.step)
+                    return found
+                note(found)
+            if not damage:
+                raise NotFoundError(f"The checkpoints at {run.url} were deleted while they were being read.")
+            which = "Every checkpoint" if step is None else f"Step {step}"
+            raise CorruptError(f"{which} at {run.url} is damaged. {' '.join(damage[:3])}")
+
+        def note(error: CorruptError) -> None:
+            if self._alone:
+                raise error  # Falling back by itself, this rank might end up at another step than the others.
+            damage.append(str(error))
+            if world.rank == 0:
+                log.warning("A checkpoint is damaged: %s", error)
+
+        while True:
+            commit = world.main.round(self._what, lambda: None, choose, reply=Commit)
+            try:
+                with collector_paused():
+                    apply, source = self._read(Checkpoint(run, commit))
+                break
+            except CorruptError as error:
+                note(error)
+        world.main.barrier(self._what, apply)
+        elapsed = time.monotonic() - started
+        info = replace(CheckpointInfo.of(run.url, commit), blocked=elapsed, elapsed=elapsed, source=source)
+        later = [sequence for sequence in sequences if sequence > commit.sequence]
+        return Restored(info, Lineage(sequences[-1], (*commit.abandoned, *later)))
+
+    def _read(self, checkpoint: Checkpoint) -> tuple[Callable[[], None], str]:
+        channel, world = self._world.main, self._world
+        saved = Saved(checkpoint, *(self._alone or (world.rank, world.size)), cast=self._cast)
+        planned: list[Callable[[], None]] = []
+
+        def plan() -> tuple[list[str], list[str]]:
+            planned.append(self._plan(saved))
+            return saved.problems[:100], sorted(saved.spare - saved.claimed)
+
+        def pool(reports: list[tuple[list[str], list[str]]], _: object) -> tuple[list[str], list[str]]:
+            problems = dict.fromkeys(problem for found, _ in reports for problem in found)
+            return list(problems), sorted({name for _, names in reports for name in names})
+
+        report = tuple[list[str], list[str]]
+        problems, spare = channel.distinct(self._what, plan, pool, report, report)
+        if spare:
+            spare = channel.distinct(
+                self._what,
+                lambda: [name for name in spare if name not in saved.claimed],
+                lambda unclaimed, _: sorted(set(spare).intersection(*unclaimed)),
+                list[str],
+                list[str],
+            )
+        channel.round(self._what, lambda: None, lambda _: self._judge(saved, problems, spare))
+
+        def read() -> list[str]:
+            with progress(
+                f"Loading step {checkpoint.commit.step}", saved.filler.size, world.rank == 0
+            ) as advance:
+                reader = Reader(checkpoint, self._borrow(checkpoint.commit.attempt), advance)
+                saved.filler.run(reader)
+            return list(reader.sources)
+
+        sources = channel.round(self._what, read, lambda found: sorted(set().union(*found)))
+        if saved.borrowed and world.rank == 0:
+            log.info(
+                "These buffers differed by rank; all ranks now have the first's: %s.", listed(saved.borrowed)
+            )
+        return planned[0], " and ".join(sources) or "storage"
+
+    def _judge(self, saved: Saved, problems: list[str], spare: list[str]) -> None:
+        checkpoint = saved.checkpoint
+        if entries := [name for name in spare if name in checkpoint.paths]:
+            problems.append(
+                f"the checkpoint has {listed(map(repr, entries))}, which `state` lacks (to drop it on purpose, "
+                f"call resume(skip={entries[:8]!r}))"
+            )
+        keys = [name for name in spare if name not in checkpoint.paths]
+        if self._alone:
+            # Ranks that had different keys were pipeline stages; the other stages will want the rest.
+            staged = tuple(f"{name}/" for name, entry in checkpoint.entries.items() if len(entry.groups) > 1)
+            keys = [name for name in keys if not name.startswith(staged)]
+        if keys:
+            hint = " (if other ranks hold them, pass `process_group`)" if self._alone else ""
+            problems.append(f"the checkpoint has {listed(map(repr, keys))}, which nothing here has{hint}")
+        if problems:
+            lines = "".join(f"\n  - {problem}" for problem in problems[:20])
+            more = "\n  - and more" if len(problems) > 20 else ""
+            raise StateMismatchError(f"The state does not fit {checkpoint}:{lines}{more}")
+
+
+def announce(verb: str, info: CheckpointInfo) -> None:
+    log.info(
+        "%s step %d of %s from %s: %s in %.2f s (%s/s).",
+        *(
+            verb,
+            info.step,
+            info.url,
+            info.source,
+            format_size(info.size),
+            info.elapsed,
+            format_size(info.rate),
+        ),
+    )

@@ -1,0 +1,248 @@
+"""A checkpoint as one loading rank sees it: whose values it gets, and which tensors go where."""
+
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckptio.errors import StateMismatchError, listed
+from ckptio.format import records
+from ckptio.format.records import Copy
+from ckptio.format.regions import whole
+from ckptio.format.values import LEAF_TAGS, Decoder, members, with_members
+from ckptio.store.checkpoint import Checkpoint
+from ckptio.tensors.fill import Filler
+from ckptio.tensors.flatten import DTYPE_NAMES, DTYPES, Targets, TorchDecoder
+from ckptio.tensors.shards import Leaf, Sharded
+
+Variants = list[tuple[list[int], Any]]
+"""Trees, each with the ranks that saved it."""
+
+
+class Saved:
+    """Entries ask this for what they need. It only plans; the tensors are filled later, all at once."""
+
+    def __init__(self, checkpoint: Checkpoint, rank: int, world_size: int, cast: bool = False) -> None:
+        self.checkpoint, self.rank, self.world_size = checkpoint, rank, world_size
+        self.same_world = world_size == checkpoint.commit.world_size
+        self.filler = Filler(checkpoint)
+        self.problems: list[str] = []
+        self.claimed: set[str] = set()
+        self.spare: set[str] = set()
+        """Names in the checkpoint that this rank has no use for. Some other rank must claim each."""
+        self.borrowed: list[str] = []
+        """Buffers that differed between ranks, and are taken from the first."""
+        self.group_order: dict[int, list[int]] = {}
+        """By an optimizer's id: for each of its parameter groups, that group's position when it was saved."""
+        self._cast = cast
+
+    def own_keeper(self, name: str) -> int | None:
+        """The rank that stored this rank's values of an entry, if they are beyond doubt."""
+        groups = self.checkpoint.entries[name].groups
+        if len(groups) == 1:
+            return groups[0][0]
+        return next((group[0] for group in groups if self.same_world and self.rank in group), None)
+
+    def variants(self, name: str) -> Variants:
+        """Every different tree of an entry; this rank's own first, if it has one."""
+        own = self.own_keeper(name)
+        groups = sorted(self.checkpoint.entries[name].groups, key=lambda group: group[0] != own)
+        self.checkpoint.prefetch(group[0] for group in groups)
+        return [(group, self.checkpoint.tree(name, group[0])) for group in groups]
+
+    def tree(self, name: str, live: Targets, live_tree: Any, keep_own: bool = True) -> Any:
+        """The tree that this rank restores: its own if that has all its tensors, or else one put together."""
+        own = self.own_keeper(name)
+        if own is not None:
+            tree = self.checkpoint.tree(name, own)
+            if len(self.checkpoint.entries[name].groups) == 1 or _leaves(tree, name).issuperset(live.names):
+                return tree
+        wanted = _names(live_tree, name)
+        if own is not None and keep_own:
+            wanted |= _names(tree, name)
+        self.claimed |= wanted
+        return self.merge(self.variants(name), name, wanted, self.settle)
+
+    def merge(
+        self,
+        variants: Variants,
+        name: str,
+        wanted: Container[str] | None,
+        settle: Callable[[Variants, str], Any],
+    ) -> Any:
+        """Join dicts by key, as pipeline stages need. A key that only some ranks had goes to who wants it."""
+        first = variants[0][1]
+        if len({records.encode(tree) for _, tree in variants}) == 1:
+            return first
+        children: dict[str, tuple[Any, Variants]] = {}
+        for ranks, tree in variants:
+            if (found := members(tree, name)) is None:
+                return settle(variants, name)
+            for child, key, item in found:
+                children.setdefault(child, (key, []))[1].append((ranks, item))
+        pairs = []
+        for child, (key, trees) in children.items():
+            if wanted is None or len(trees) == len(variants) or child in wanted:
+                pairs.append((key, self.merge(trees, child, wanted, settle)))
+            else:
+                self.spare.add(child)
+        return with_members(first, pairs)
+
+    def settle(self, variants: Variants, name: str) -> Any:
+        """Of values that differ, a rank gets its own or none."""
+        if all(type(tree) is list and len(tree) == 1 and tree[0] in LEAF_TAGS for _, tree in variants):
+            return variants[0][1]  # One tensor, on different devices.
+        if not (self.same_world and self.rank in variants[0][0]):
+            raise self.no_value(name)
+        return variants[0][1]
+
+    def copy(self, name: str, tag: str = "tensor") -> Copy:
+        copies = self.checkpoint.copies(name)
+        if len(copies) == 1:
+            return copies[0]
+        if own := next((copy for copy in copies if self.same_world and self.rank in copy.ranks), None):
+            return own
+        if tag != "buffer":
+            raise self.no_value(name)
+        self.borrowed.append(name)  # As DDP does with running statistics at every step.
+        return copies[0]
+
+    def no_value(self, name: str) -> StateMismatchError:
+        entry = next((key for key in self.checkpoint.entries if f"{name}/".startswith(f"{key}/")), name)
+        return StateMismatchError(
+            f"{name!r} differed between the ranks when {self.checkpoint} was saved, so there is no "
+            f"value for a job with {self.world_size} ranks in this layout. Use the {self.checkpoint.commit.world_size} "
+            f"ranks of that job, or go on without it: skip=[{entry!r}]."
+        )
+
+    def fill(self, name: str, target: Leaf, tag: str = "tensor") -> None:
+        copy = self.copy(name, tag)
+        if copy.shape != target.shape:
+            self.problems.append(f"{name!r} has the shape {tuple(target.shape)} here and {copy.shape} there")
+        elif copy.dtype != DTYPE_NAMES[target.dtype] and not self._may_cast(copy, target.dtype, tag):
+            self.problems.append(f"{name!r} is {DTYPE_NAMES[target.dtype]} here and {copy.dtype} there")
+        else:
+            self.filler.want(name, copy, target)
+
+    def _may_cast(self, copy: Copy, dtype: torch.dtype, tag: str) -> bool:
+        if not (self.dtype(copy).is_floating_point and dtype.is_floating_point):
+            return False
+        # FSDP1's mixed precision narrows buffers at the first step, so a fresh model has them wider.
+        return self._cast or (tag == "buffer" and dtype.itemsize > self.dtype(copy).itemsize)
+
+    def dtype(self, copy: Copy) -> torch.dtype:
+        if copy.dtype not in DTYPES:
+            raise StateMismatchError(f"{self.checkpoint} has {copy.dtype} tensors, which this torch lacks.")
+        return DTYPES[copy.dtype]
+
+    def fresh(self, name: str, copy: Copy, tag: str = "tensor", device: torch.device | None = None) -> Any:
+        """A new tensor or array, to be filled."""
+        self.checkpoint.locate(name, copy, whole(copy.shape))  # Allocate only what the files can fill.
+        if device is None:
+            device = torch.device("cuda" if tag == "cuda" and torch.cuda.is_available() else "cpu")
+        tensor = torch.empty(copy.shape, dtype=self.dtype(copy), device=device)
+        self.filler.want(name, copy, tensor)
+        return tensor.numpy() if tag == "ndarray" else tensor
+
+    def decode(self, tree: Any, name: str, leaf: Callable[[str, str], Any]) -> Callable[[], Any]:
+        """Calls `leaf` for each tensor now. Returns what gives the value, once the tensors are filled."""
+        found: dict[str, Any] = {}
+
+        def remember(name: str, tag: str) -> Any:
+            found[name] = leaf(name, tag)
+            return found[name]
+
+        decoder = TorchDecoder(remember, build=False)
+        value = decoder.decode(tree, name)
+        if decoder.incomplete:
+            return lambda: TorchDecoder(lambda name, _: found[name]).decode(tree, name)
+        return lambda: value
+
+    def restore(
+        self,
+        name: str,
+        value: Any,
+        resizable: Callable[[str], bool],
+        keep_own: bool = True,
+        buffers: Container[str] = (),
+    ) -> tuple[Any, Callable[[], Any]]:
+        """Plan to fill the tensors in a live value. Returns the saved tree, and what gives the restored value.
+
+        The tree is `None` if only tensors differ, so that the live value is the restored one. A `resizable`
+        tensor is replaced if it does not fit.
+        """
+        live = Targets()
+        live.buffers = buffers
+        live_tree = live.encode(value, name)
+        targets = dict(zip(live.names, live.leaves, strict=True))
+
+        def fits(name: str, target: Leaf, tag: str) -> bool:
+            if type(target) is Sharded or not resizable(name):
+                return True
+            copy = self.copy(name, tag)
+            return (copy.shape, copy.dtype) == (target.shape, DTYPE_NAMES[target.dtype])
+
+        own = self.own_keeper(name)
+        if own is not None and self.checkpoint.stored_value(name, own) == records.encode(live_tree):
+            tags = ["buffer" if key in buffers else "tensor" for key in live.names]
+            if all(map(fits, live.names, live.leaves, tags)):
+                for key, target, tag in zip(live.names, live.leaves, tags, strict=True):
+                    self.fill(key, target, tag)
+                return None, lambda: value
+
+        def leaf(name: str, tag: str) -> Any:
+            target = targets.pop(name, None)
+            if target is not None and fits(name, target, tag):
+                self.fill(name, target, tag)
+                return live.originals.get(name, target)
+            copy, array = self.copy(name, tag), live.arrays.get(name)
+            if array is not None and _can_fill(array, copy):
+                self.filler.want(name, copy, torch.from_numpy(array))
+                return array
+            return self.fresh(name, copy, tag, target.device if isinstance(target, torch.Tensor) else None)
+
+        tree = self.tree(name, live, live_tree, keep_own)
+        result = self.decode(tree, name, leaf)
+        if missing := [
+            key for key, target in targets.items() if type(target) is Sharded or not resizable(key)
+        ]:
+            self.problems.append(f"the checkpoint lacks {listed(map(repr, missing))}")
+        return tree, result
+
+
+class ByRankTrees(Mapping[int, Any]):
+    """What each rank saved of an entry that has no tensors of its own, read on demand."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
+        self._checkpoint, self._name = checkpoint, name
+        self._keepers = {rank: group[0] for group in checkpoint.entries[name].groups for rank in group}
+
+    def __getitem__(self, rank: int) -> Any:
+        tree = self._checkpoint.tree(self._name, self._keepers[rank])
+        return TorchDecoder(lambda name, tag: None).decode(tree, self._name)
+
+    def __contains__(self, rank: object) -> bool:
+        return rank in self._keepers
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted(self._keepers))
+
+    def __len__(self) -> int:
+        return len(self._keepers)
+
+
+def _can_fill(array: np.ndarray[Any, Any], copy: Copy) -> bool:
+    fits = (array.shape, array.dtype.name) == (copy.shape, copy.dtype)
+    return fits and array.dtype.isnative and array.flags.writeable and min(array.strides, default=0) >= 0
+
+
+def _leaves(tree: Any, name: str) -> set[str]:
+    found: set[str] = set()
+    Decoder(lambda name, _: found.add(name)).decode(tree, name)
+    return found
+
+
+def _names(tree: Any, name: str) -> set[str]:
+    """The names of all that the dicts in a tree hold."""
+    return {found for child, _, item in members(tree, name) or () for found in (child, *_names(item, child))}

@@ -1,0 +1,215 @@
+"""Saves that go through the node's agent: which buffer each uses, and the threads that see them through."""
+
+import threading
+import time
+from concurrent.futures import wait
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckptio import errors
+from ckptio.agent import protocol as p
+from ckptio.agent.buffers import spare_memory
+from ckptio.agent.client import Client
+from ckptio.errors import CheckpointError, CoordinationError
+from ckptio.log import format_size, log
+from ckptio.store.write import Cargo
+from ckptio.tensors.commits import Commits, Pending
+from ckptio.tensors.flatten import Flat
+from ckptio.tensors.ranks import World
+from ckptio.tensors.staging import Staging
+from ckptio.tensors.stream import Stream
+from ckptio.tensors.worker import Worker
+
+
+class Background:
+    """The caller's thread copies. The copier thread copies what could wait. The courier awaits commits."""
+
+    def __init__(self, world: World, client: Client, commits: Commits, snapshots: bool) -> None:
+        self.client = client
+        self.wanted = self.slots = 2 if snapshots else 1
+        """How many buffers there should be, and how many there is memory for."""
+        self._world, self._commits = world, commits
+        self._staging = Staging(len(world.neighbours), world.timeout)
+        self._copier, self._courier = Worker("ckptio-copier"), Worker("ckptio-courier")
+        self._held: dict[int, Pending] = {}
+        """The last save in each buffer."""
+        self._latest: Pending | None = None
+        self._stop_preparing = threading.Event()
+        self._hooks: dict[int, Any] = {}
+
+    def prepare(self, size: int, device: torch.device | None, delay: float) -> None:
+        """Get the buffers ready for a share of about `size` bytes, unless a save or a resume comes first."""
+        self.pause()
+        self._stop_preparing = stop = threading.Event()
+
+        def work() -> None:
+            with suppress(CheckpointError, RuntimeError):  # The first save meets it again, and reports it.
+                needed = (self.wanted * size - self._staging.size) * len(self._world.neighbours)
+                if not stop.wait(delay) and needed < spare_memory():
+                    self._staging.prepare(self.wanted, size, device, stop)
+
+        self._copier.submit(work)
+
+    def pause(self) -> None:
+        """Return once no thread is writing to a buffer."""
+        self._stop_preparing.set()
+        self._copier.drain()
+
+    def fit(self, what: str, size: int) -> None:
+        """Have all ranks agree on how many buffers every node has the memory for."""
+        world = self._world
+
+        def decide(reports: list[tuple[int, int, int]]) -> int:
+            slots = self.wanted
+            for ranks in world.nodes:
+                needed, held = (sum(reports[rank][field] for rank in ranks) for field in (0, 1))
+                room = held + max(min(reports[rank][2] for rank in ranks), 0)
+                if needed * slots > room:
+                    slots = room // needed
+                    log.warning(
+                        "The node of rank %d has %s to spare, and staging takes %s for each of %d buffers. %s",
+                        *(ranks[0], format_size(room), format_size(needed), self.wanted),
+                        "Snapshots will wait for saves to storage."
+                        if slots
+                        else "Saves will block, in bounded memory, and `memory_interval` is off.",
+                    )
+            return slots
+
+        self.slots = world.main.round(what, lambda: (size, self._staging.size, spare_memory()), decide)
+        if self.slots < len(self._staging.buffers):
+            self.drain()
+            for slot in range(self.slots, len(self._staging.buffers)):
+                self._held.pop(slot, None)
+                self.client.send(p.Reuse(slot, gone=True))
+            self._staging.keep(self.slots)
+
+    def free_slot(self) -> int:
+        """Wait for a buffer that is not being written out. Of two, take the one with the older save."""
+        self.pause()
+        while True:
+            slots = sorted(
+                range(self.slots), key=lambda s: self._held[s].attempt.number if s in self._held else 0
+            )
+            for slot in slots:
+                if slot not in self._held or self._held[slot].future.done():
+                    return slot
+            wait([self._held[slots[0]].future])
+
+    def save(self, save: Pending, cargo: Cargo, stream: Stream, flat: Flat) -> None:
+        slot = self.free_slot()
+        self._held[slot] = self._latest = save
+        staged = threading.Event()
+        failures: list[Exception] = []
+
+        def hand_over(copy_the_rest: Any) -> None:
+            try:
+                if copy_the_rest:
+                    copy_the_rest()
+                if not failures:
+                    self._hand_over(save, cargo, slot)
+            except Exception as error:
+                failures.append(error)
+            staged.set()
+            if failures and not save.durable:
+                self._settle(save, failures[0])
+                self._commits.fail(save, failures[0])
+            elif not save.durable:
+                self._commits.snapshot_taken(save)
+
+        def written() -> str:
+            staged.wait()
+            if failures:
+                self._settle(save, failures[0])  # The node's other ranks are waiting for this one.
+                raise failures[0]
+            return self.client.written(save.attempt.number)
+
+        late = None
+        failures.append(CheckpointError(f"The save of step {save.attempt.step} was interrupted."))
+        try:
+            self.client.send(p.Reuse(slot))
+            late = self._staging.copy(stream, slot, flat.deferrable)
+            failures.clear()
+        except Exception as error:
+            failures[0] = error
+        finally:
+            # The other ranks count on this save, so it runs its course even if the copy was interrupted.
+            save.blocked = max(time.time() - save.started, 0)
+            if save.durable:
+                self._courier.submit(
+                    partial(self._commits.conclude, save, written, partial(self._settle, save))
+                )
+            if late:
+                self._guard(flat.optimizers)
+                self._copier.submit(partial(hand_over, late))
+            else:
+                hand_over(None)
+
+    def _hand_over(self, save: Pending, cargo: Cargo, slot: int) -> None:
+        buffer = self._staging.buffers[slot]
+        buffer.shared = True
+        if save.draft:
+            save.draft.blocked = save.blocked
+        size, lineage = len(buffer.memory), self._commits.lineage
+        self.client.send(
+            p.Handover(save.attempt, slot, size, save.durable, cargo, save.draft, lineage), [buffer.fd]
+        )
+
+    def _settle(self, save: Pending, error: Exception | None) -> None:
+        """Tell the agent that a save is not to be rescued, unless all that it lacks is a living rank."""
+        with suppress(CoordinationError):
+            if error is None:
+                self.client.send(p.Done(save.attempt.number))
+            elif not isinstance(error, CoordinationError):
+                self.client.send(p.Drop(save.attempt.number, errors.describe(error)))
+
+    def _guard(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        """Make each optimizer's step wait for the copy. It would be right without, but move all its state."""
+
+        def before_step(*_: object) -> None:
+            started = time.monotonic()
+            self._copier.drain()
+            if self._latest and not self._latest.future.done():
+                self._latest.blocked += time.monotonic() - started
+
+        for optimizer in optimizers:
+            if id(optimizer) not in self._hooks:
+                hook = optimizer.register_step_pre_hook(torch.compiler.disable(before_step))  # type: ignore[arg-type]
+                self._hooks[id(optimizer)] = (optimizer, hook)
+
+    def lenders(self) -> list[str]:
+        """The agent's address, once it holds a save that a resume could borrow."""
+        return [self.client.address] if self._held else []
+
+    def turn_back(self, step: int | None) -> None:
+        """Before a resume: commit the newest snapshot if that is the one wanted, and forget the others."""
+        self.drain()
+        latest, self._latest = self._latest, None
+        if latest is None:
+            return
+        if not latest.durable and step in (None, latest.attempt.step) and not self.client.problem():
+            number = latest.attempt.number
+            save = Pending(latest.attempt, True, latest.size, latest.metrics, latest.started, latest.draft)
+
+            def written() -> str:
+                self.client.send(p.Persist(number))
+                return self.client.written(number)
+
+            self._commits.conclude(save, written, partial(self._settle, save))
+        self._settle(latest, None)
+
+    def drain(self) -> None:
+        if self._held:
+            self._copier.drain()
+        self._courier.drain()
+
+    def close(self, finished: bool, wait: bool) -> None:
+        self._stop_preparing.set()
+        for _, hook in self._hooks.values():
+            hook.remove()
+        self._copier.stop(True)
+        self._courier.stop(wait)
+        self.client.leave(finished)
+        self._staging.keep(0, discard=finished)

@@ -1,0 +1,173 @@
+"""The end of every save: all ranks report, rank 0 commits, and all learn how it went."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+from ckptio import errors
+from ckptio.errors import CheckpointError, CoordinationError
+from ckptio.format.names import Attempt
+from ckptio.format.records import Commit
+from ckptio.log import format_size, log
+from ckptio.store.catalog import CheckpointInfo, survey
+from ckptio.store.commit import Draft, Lineage, commit
+from ckptio.store.retention import Policy, discard, prune
+from ckptio.store.run import Run
+from ckptio.tensors.ranks import World
+from ckptio.tensors.worker import Worker
+
+Failure = tuple[int, str, str]
+"""A save's number, and its error as `errors.describe` gives it."""
+
+
+@dataclass
+class Pending:
+    """An accepted save."""
+
+    attempt: Attempt
+    durable: bool
+    size: int
+    metrics: dict[str, float]
+    started: float
+    draft: Draft | None
+    """On rank 0."""
+    blocked: float = 0.0
+    future: "Future[CheckpointInfo]" = field(default_factory=Future)
+
+    def __post_init__(self) -> None:
+        self.future.set_running_or_notify_cancel()  # A save cannot be cancelled on one rank.
+
+
+class Commits:
+    def __init__(self, run: Run, world: World, policy: Policy, inherited: list[int]) -> None:
+        self._run, self._world, self._policy = run, world, policy
+        self.channel = world.channel("commit")
+        self.lineage = Lineage(max(inherited, default=0))
+        self._unresumed = bool(inherited)
+        self._janitor = Worker("ckptio-retention") if world.rank == 0 else None
+        self._failures: dict[int, Exception] = {}
+        self._reported: set[int] = set()
+
+    def follow(self, lineage: Lineage) -> None:
+        """The state now is that of a commit, or of none."""
+        self.lineage, self._unresumed = lineage, False
+
+    def check_start(self, step: int) -> None:
+        """On rank 0, before a save. A job that forgot to resume must not prune the real run."""
+        if self._unresumed:
+            ahead = [found for found in survey(self._run)[0] if found.step >= step]
+            if ahead:
+                log.warning(
+                    "Saving step %d, though %s holds step %d and resume() was not called. The earlier "
+                    "checkpoints stay, but the next resume() continues from this job's.",
+                    *(step, self._run.url, ahead[-1].step),
+                )
+                self._policy = replace(self._policy, floor=self.lineage.head)
+            self.follow(Lineage(self.lineage.head, tuple(found.sequence for found in ahead)))
+
+    def conclude(
+        self, save: Pending, written: Callable[[], str], settle: Callable[[Exception | None], None]
+    ) -> None:
+        """`written` gives the digest of this rank's node's manifest. `settle` is told the outcome first."""
+        world, committing = self._world, False
+
+        def decide(digests: list[str]) -> Commit:
+            nonlocal committing
+            assert save.draft is not None
+            committing, save.draft.blocked = True, save.blocked
+            return commit(self._run, save.draft, [digests[ranks[0]] for ranks in world.nodes], self.lineage)
+
+        try:
+            record = self.channel.round(
+                f"the commit of step {save.attempt.step}", written, decide, str, Commit
+            )
+        except Exception as error:
+            settle(error)
+            # After a lost rank the agents may yet commit it, and a failed commit may have landed.
+            hopeless = isinstance(error, errors.AlreadyExistsError) or not committing
+            if hopeless and not isinstance(error, CoordinationError):
+                self._tidy(lambda: discard(self._run, str(save.attempt)))
+            self.fail(save, error)
+            return
+        self.lineage = Lineage.after(record)
+        settle(None)
+        info = CheckpointInfo.of(self._run.url, record)
+        if world.rank == 0:
+            log.info(
+                "Saved step %d to %s: %s, blocked %.3f s, committed after %.2f s (%s/s).",
+                *(
+                    info.step,
+                    info.url,
+                    format_size(info.size),
+                    info.blocked,
+                    info.elapsed,
+                    format_size(info.rate),
+                ),
+            )
+        self._tidy(lambda: prune(self._run, self._policy, record))
+        save.future.set_result(info)
+
+    def snapshot_taken(self, save: Pending) -> None:
+        info = CheckpointInfo(
+            step=save.attempt.step,
+            url=self._run.url,
+            sequence=None,
+            time=datetime.now(UTC),
+            size=save.size,
+            world_size=self._world.size,
+            blocked=save.blocked,
+            elapsed=time.time() - save.started,
+            metrics=save.metrics,
+            source="memory",
+        )
+        if self._world.rank == 0:
+            log.info(
+                "Kept step %d in memory: %s, blocked %.3f s.", info.step, format_size(info.size), info.blocked
+            )
+        save.future.set_result(info)
+
+    def fail(self, save: Pending, error: Exception) -> None:
+        failure = error
+        if not isinstance(error, CheckpointError):
+            failure = errors.rebuild(*errors.describe(error))
+            failure.__cause__ = error
+        if self._world.rank == 0 or isinstance(error, CoordinationError):
+            log.error("The save of step %d failed: %s", save.attempt.step, failure)
+        self._failures[save.attempt.number] = failure
+        save.future.set_exception(failure)
+
+    def unreported(self) -> Failure | None:
+        """The oldest failure that no call has raised on this rank yet."""
+        for number, error in sorted(self._failures.items()):
+            if number not in self._reported:
+                return (number, *errors.describe(error))
+            del self._failures[number]
+        return None
+
+    def report(self, failure: Failure | None) -> None:
+        """Raise a failure, once. It may be one that only another rank knows of so far."""
+        if failure:
+            number, *description = failure
+            self._reported.add(number)
+            raise self._failures.pop(number, None) or errors.rebuild(*description)
+
+    def _tidy(self, job: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                job()
+            except Exception as error:
+                log.warning("Could not delete old files; the next save tries again. %s", error)
+
+        if self._janitor:
+            self._janitor.submit(guarded)
+
+    def drain(self) -> None:
+        if self._janitor:
+            self._janitor.drain()
+
+    def close(self, wait: bool) -> None:
+        self.channel.linger()
+        if self._janitor:
+            self._janitor.stop(wait)

@@ -1,0 +1,111 @@
+"""Tensors as one stream of bytes, wherever they are and however they are strided."""
+
+import ctypes
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ckptio.format.regions import flat_regions, slices, whole
+from ckptio.store.read import copy_bytes
+
+# All of this process's memory, from address 1 on. Slicing it costs a tenth of what `Tensor.numpy()` does,
+# and works for every dtype. Whoever takes a slice must keep the tensor alive.
+_MEMORY = memoryview((ctypes.c_char * ((1 << 62) - 1)).from_address(1)).cast("B")
+
+_COPYABLE = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex32, torch.complex64, torch.complex128),
+}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    return _MEMORY[address - 1 : address - 1 + size]
+
+
+def host_address(tensor: Tensor) -> int:
+    """Where a tensor's row-major bytes lie in host memory, or 0 if they first need a copy."""
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor.data_ptr()
+    return 0
+
+
+def as_tensor(memory: memoryview, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8).view(dtype)
+
+
+def copy_tensor(into: Tensor, source: Tensor, non_blocking: bool = False) -> None:
+    """`copy_`, for every dtype: some have no kernels, and go as integers of their size."""
+    if into.dtype == source.dtype and into.dtype not in _COPYABLE:
+        integer = _INTEGERS[into.element_size()]
+        into, source = into.view(integer), source.view(integer)
+    with torch.inference_mode(into.is_inference()), torch.no_grad():
+        into.copy_(source, non_blocking=non_blocking)
+
+
+class Stream:
+    """The row-major bytes of some tensors, end to end. Any thread may read any range."""
+
+    def __init__(self, tensors: list[Tensor], edges: Sequence[int] | None = None) -> None:
+        self.tensors = tensors
+        self.edges = edges or [0, *accumulate(tensor.nbytes for tensor in tensors)]
+        self.size = self.edges[-1]
+        self.addresses = list(map(host_address, tensors))
+
+    def devices(self) -> set[torch.device]:
+        if all(self.addresses):
+            return set()
+        return {tensor.device for tensor in self.tensors if not tensor.is_cpu}
+
+    def await_devices(self) -> None:
+        """Wait for the work that the calling thread has queued, so that other threads see its results."""
+        for device in self.devices():
+            torch.get_device_module(device).current_stream(device).synchronize()
+
+    def view(self, start: int, stop: int, room: memoryview) -> memoryview:
+        edges, addresses = self.edges, self.addresses
+        item, at = bisect_right(edges, start) - 1, start
+        while at < stop:
+            end = edges[item + 1]
+            if end > stop:
+                end = stop
+            if address := addresses[item]:
+                first = address - 1 + at - edges[item]
+                copy_bytes(room[at - start : end - start], _MEMORY[first : first + end - at])
+            elif at < end:
+                self._gather(self.tensors[item], at - edges[item], room[at - start : end - start])
+            item, at = item + 1, end
+        return room
+
+    @staticmethod
+    def _gather(tensor: Tensor, start: int, room: memoryview) -> None:
+        tensor, into = tensor.detach(), as_tensor(room, tensor.dtype)
+        first = start // tensor.element_size()
+        if tensor.is_contiguous():
+            copy_tensor(into, tensor.view(-1)[first : first + len(into)])
+            return
+        at, everything = 0, whole(tensor.shape)
+        for region in flat_regions(everything[1], first, first + len(into)):
+            count = prod(region[1])
+            copy_tensor(into[at : at + count].view(region[1]), tensor[slices(region, everything)])
+            at += count
+
+    def digest(self) -> bytes:
+        """128 bits that stand for the content."""
+        self.await_devices()
+        state, room = xxhash.xxh3_128(), None
+        for address, start, stop in zip(self.addresses, self.edges, self.edges[1:], strict=False):
+            if address:
+                state.update(memory_at(address, stop - start))
+                continue
+            room = room or memoryview(bytearray(min(self.size, 4 << 20)))
+            for at in range(start, stop, 4 << 20):
+                end = min(at + (4 << 20), stop)
+                state.update(self.view(at, end, room[: end - at]))
+        return state.digest()
