@@ -57,7 +57,7 @@ class GenericBackend(Backend):
             raise ConfigError(f"The {head}:// URL has a malformed host or port.") from None
         if cut_short:
             raise ConfigError(
-                f"The driver for {head}:// ignores the end of this URL, so other runs would share its folder. "
+                f"The {head}:// driver ignores the end of this URL, so other runs would share its folder. "
                 "Use a name without '#' or '?', and put settings in storage_options."
             )
         self.in_process = issubclass(drivers[-1], MemoryFileSystem)

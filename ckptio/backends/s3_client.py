@@ -27,7 +27,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 FIRST_CONTACT = 3.0
-"""Seconds to keep trying an endpoint that has never answered: it is more likely mistyped than down."""
+"""Seconds to keep trying an endpoint or credentials that have never worked: they are most likely wrong."""
 
 # Seconds of silence after which a first try, and then a later one, is dropped.
 _SILENCE_AT_FIRST_CONTACT = (4.0, 8.0)
@@ -167,7 +167,7 @@ class Client:
         started = time.monotonic()
 
         def left() -> float:
-            doubtful = not (self._proven or fault.status)
+            doubtful = not self._proven and (not fault.status or fault.code in _EXPIRED_CODES)
             patience = min(self._timeout, FIRST_CONTACT) if doubtful else self._timeout
             return started + patience - time.monotonic()
 
@@ -272,8 +272,6 @@ class Client:
         if moved or fault.code in _EXPIRED_CODES:
             # A new session reads the environment and the credentials file afresh.
             self._drop(signer)
-        if fault.code in _EXPIRED_CODES and not self._proven:
-            fault.passing = not self.repeating
         return fault
 
     def _drop(self, signer: Signer) -> None:

@@ -125,7 +125,8 @@ class Signer:
             built, means = self._run(self._build(operation, params))
             url = built["url"]
         request = AWSRequest(built["method"], url, built["headers"], built["body"])
-        request.context = dict(built["context"])
+        # botocore has planned a checksum by now, and would sign for a body that is framed to carry it.
+        request.context = {**built["context"], "checksum": {}}
         return request, means
 
     def sign(self, operation: str, request: Any, means: Any) -> None:

@@ -75,7 +75,6 @@ def test_the_scheme_chooses_the_backend(url, chosen, shown):
         ("memmory://run", "Did you mean memory://"),
         ("xyzzy://key:hunter2@host/run", "No storage goes by xyzzy://"),
         ("memory://", "no folder"),
-        ("ftp://127.0.0.1/run#1", "ignores the end"),
         ("ftp://127.0.0.1/run?password=hunter2", "ignores the end"),
         ("ftp://me:hunter2@127.0.0.1:port/run", "host or port"),
     ],

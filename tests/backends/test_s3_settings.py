@@ -59,7 +59,8 @@ def https(minio, s3_url, tmp_path, monkeypatch):
     authority.configure_trust(context)
     with Proxy(minio.port, tls=context) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        yield context
+        proxy.context = context
+        yield proxy
 
 
 @pytest.mark.parametrize("way", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "verify"])
@@ -74,8 +75,23 @@ def test_tls_with_a_private_ca(s3_url, https, tmp_path, monkeypatch, way):
     )
 
 
+def test_requests_announce_no_checksum_that_they_lack(s3_url, https, tmp_path, monkeypatch):
+    """Over TLS, botocore means to send a body in chunks with a checksum after them. MinIO lets it pass."""
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    backend = open_backend(s3_url)
+    round_trip(backend)
+    backend.multipart_above = 1
+    round_trip(backend)
+    for _, path, headers in https.requests:
+        assert not headers["X-Amz-Content-SHA256"].startswith("STREAMING")
+        assert not {"x-amz-trailer", "x-amz-sdk-checksum-algorithm", "content-encoding"} & {
+            *map(str.lower, headers)
+        }
+        assert "Content-MD5" in headers or not path.endswith("?delete")
+
+
 def test_tls_with_a_client_certificate(s3_url, https, tmp_path, monkeypatch):
-    https.verify_mode = ssl.CERT_REQUIRED
+    https.context.verify_mode = ssl.CERT_REQUIRED
     monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
     with pytest.raises(StorageError):
         open_backend(s3_url, timeout=0.3).list()
@@ -166,6 +182,20 @@ def test_it_follows_a_bucket_to_its_region(s3_url, proxy, first):
         backend.list()
     round_trip(backend)
     assert rule.hits == 1
+
+
+def test_an_express_bucket_is_signed_with_its_session(proxy):
+    session = (
+        b"<CreateSessionResult><Credentials><AccessKeyId>express</AccessKeyId><SecretAccessKey>s</SecretAccessKey>"
+        b"<SessionToken>t</SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration></Credentials>"
+        b"</CreateSessionResult>"
+    )
+    proxy.inject(reply(200, session), where=lambda exchange: exchange.path.endswith("?session"))
+    proxy.inject(reply(200, b"x"))
+    assert open_backend("s3://fast--use1-az4--x-s3/run").get("data", 9) == b"x"
+    headers = proxy.requests[-1][2]
+    assert "Credential=express/" in headers["Authorization"]
+    assert headers["x-amz-s3session-token"] == "t"
 
 
 def test_anonymous_access(s3_url, minio, proxy, real):
