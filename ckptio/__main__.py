@@ -1,0 +1,3 @@
+from ckptio.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,87 @@
+"""The table of commands, and running one of them."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Annotated, NamedTuple
+
+import typer
+
+from ckptio.cli.exits import EXPLAINED, exit_code_of
+
+
+class Command(NamedTuple):
+    module: str
+    function: str
+    summary: str
+
+
+COMMANDS = {
+    "ls": Command("ls", "ls", "List the checkpoints of a run."),
+    "show": Command("show", "show", "Show what a checkpoint holds, or one tensor's statistics."),
+    "state": Command("state", "state", "Show where the data loaders stand."),
+    "verify": Command("verify", "verify", "Check every byte against its checksum."),
+    "diff": Command("diff", "diff", "Compare two checkpoints."),
+    "export": Command("convert", "export", "Write a checkpoint in another format."),
+    "import": Command("convert", "import_", "Make a checkpoint from another format."),
+    "cp": Command("cp", "cp", "Copy checkpoints to another run, on any storage."),
+    "gc": Command("gc", "gc", "Delete old checkpoints and the remains of failed saves."),
+    "doctor": Command("doctor", "doctor", "Test a storage, and free what dead jobs left on this host."),
+}
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run a command, by default the one in `sys.argv`, and return its exit code."""
+    words = list(sys.argv[1:] if args is None else args)
+    return exit_code_of(lambda: typer.main.get_command(_app(words))(words, prog_name="ckptio"))
+
+
+def _app(words: list[str]) -> typer.Typer:
+    """Only a command that is named in `words` is imported. The others are there to be listed."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback(help=_help(_root), epilog=_keep_lines(EXPLAINED))(_root)
+    chosen = next((word for word in words if not word.startswith("-")), None)
+    for name, (module, function, summary) in COMMANDS.items():
+        if name == chosen:
+            command = getattr(import_module(f"ckptio.cli.{module}"), function)
+            app.command(name, help=_help(command), short_help=summary, epilog=_keep_lines(EXPLAINED))(command)
+        else:
+            app.command(name, short_help=summary)(lambda: None)
+    return app
+
+
+def _help(command: Callable[..., object]) -> str:
+    return "\n\n".join(map(_keep_lines, (inspect.getdoc(command) or "").split("\n\n")))
+
+
+def _keep_lines(paragraph: str) -> str:
+    return f"\b\n{paragraph}" if "\n  " in f"\n{paragraph}" else paragraph
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"ckptio {version('ckptio')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Inspect, check, copy and convert the checkpoints of PyTorch training runs.
+
+    A run is given as a path, an fsspec URL, or the YAML file that it was trained with.
+
+    Examples:
+      ckptio ls run.yaml
+      ckptio verify s3://bucket/run --step 500
+    """

@@ -1,0 +1,108 @@
+"""Everything that commands print. Any text may come from a checkpoint, so none of it is ever markup."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from math import isfinite
+from typing import NamedTuple, TextIO
+
+from rich.cells import cell_len
+
+
+class Styled(NamedTuple):
+    """Text, and a Rich style such as `bold red` that it has on a terminal."""
+
+    text: str
+    style: str
+
+
+Part = str | Styled
+
+
+def printable(text: str) -> str:
+    """Spell out control and invisible characters, such as an escape or a line break, as Python does."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(*parts: Part) -> None:
+    """Print one line of the result."""
+    _write(sys.stdout, [parts])
+
+
+def note(*parts: Part) -> None:
+    """Print one line that is not part of the result, to stderr."""
+    sys.stdout.flush()
+    _write(sys.stderr, [parts])
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[Part]], align: str = "") -> None:
+    """Print rows in columns. `align` has `<` or `>` for each column; the default is left.
+
+    No cell is cut or wrapped, so a row is one line for `grep`.
+    """
+    lines = [[Styled(title, "bold") for title in header], *rows] if header else list(rows)
+    sizes = [[cell_len(printable(_text(cell))) for cell in line] for line in lines]
+    widths = [max(column) for column in zip(*sizes, strict=True)]
+    padded = []
+    for line, line_sizes in zip(lines, sizes, strict=True):
+        parts: list[Part] = []
+        for at, (cell, size, width) in enumerate(zip(line, line_sizes, widths, strict=True)):
+            if width:
+                gap = " " * (width - size)
+                parts += (gap, cell, "  ") if align[at : at + 1] == ">" else (cell, gap, "  ")
+        while parts and not _text(parts[-1]).strip(" "):
+            parts.pop()
+        padded.append(parts)
+    _write(sys.stdout, padded)
+
+
+def print_json(value: object) -> None:
+    """Print strict JSON in ASCII. Numbers that JSON lacks become `"nan"`, `"inf"` and `"-inf"`."""
+    sys.stdout.write(json.dumps(_strict(value), indent=2, default=str) + "\n")
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def local_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).isoformat(" ", "seconds")
+
+
+def utc_time(seconds: float) -> str:
+    """A time for JSON."""
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+
+
+def _strict(value: object) -> object:
+    if isinstance(value, float) and not isfinite(value):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return value
+
+
+def _text(part: Part) -> str:
+    return part if isinstance(part, str) else part.text
+
+
+def _write(stream: TextIO, lines: Iterable[Sequence[Part]]) -> None:
+    colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    text = "".join("".join(_render(part, colour) for part in line) + "\n" for line in lines)
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _render(part: Part, colour: bool) -> str:
+    text = printable(_text(part))
+    if isinstance(part, str) or not (colour and part.style):
+        return text
+    from rich.style import Style
+
+    return Style.parse(part.style).render(text)
