@@ -38,9 +38,8 @@ class Segments:
     """Whether the dataset was wrapped by `ckptio.resumable`."""
 
 
-def prefix_for(descriptor: int) -> int:
+def prefix_for(status: os.stat_result) -> int:
     """A prefix that all holders of one open segment agree on, and that no other segment gives."""
-    status = os.fstat(descriptor)
     return int(f"{_OURS}{status.st_dev:06}{status.st_ino}")
 
 
@@ -68,25 +67,21 @@ def exclusive() -> Iterator[None]:
         os.close(descriptor)
 
 
-def _inspect(path: Path) -> tuple[int, bool, bool]:
-    """A segment's size, whether it is surely held by nobody, and whether it is marked as moved."""
+def _inspect(path: Path) -> tuple[int, bool, str | None]:
+    """A segment's size, whether it is surely held by nobody, and the prefix that it is marked as moved to."""
+    size, moved = 0, None
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            size = status.st_size
+            if path.name.endswith("_locals") and file.read(len(MOVED)) == MOVED:
+                moved = str(prefix_for(status))
+            # Whoever opens the file during the lease signals us. SIGIO, the default, would be fatal.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
     except OSError:
-        return 0, False, False
-    try:
-        size = os.fstat(descriptor).st_size
-        moved = path.name.endswith("_locals") and os.read(descriptor, len(MOVED)) == MOVED
-        # Whoever opens the file during the lease signals us. SIGIO, the default, would be fatal.
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-        with suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-            return size, True, moved
         return size, False, moved
-    except OSError:
-        return 0, False, False
-    finally:
-        os.close(descriptor)
+    return size, True, moved
 
 
 def _scan() -> list[Segments]:
@@ -94,10 +89,15 @@ def _scan() -> list[Segments]:
     for path in sorted(ROOT.iterdir()):
         if match := _NAME.fullmatch(path.name):
             by_prefix.setdefault(match[1], []).append(path)
+    seen = {prefix: [_inspect(path) for path in paths] for prefix, paths in by_prefix.items()}
     found = []
-    for prefix, paths in by_prefix.items():
-        sizes, free, moved = zip(*map(_inspect, paths), strict=True)
-        found.append(Segments(prefix, tuple(paths), sum(sizes), all(free), is_ours(prefix) or any(moved)))
+    for prefix, parts in seen.items():
+        # Streaming's constructor opens the segments of every lower prefix and never closes them. So the
+        # names that a dataset has moved away from are judged by those that it moved to.
+        moved = next((to for _, _, to in parts if to), None)
+        stale = all(free for _, free, _ in seen.get(moved or prefix, []))
+        size = sum(size for size, _, _ in parts)
+        found.append(Segments(prefix, tuple(by_prefix[prefix]), size, stale, bool(moved) or is_ours(prefix)))
     return found
 
 
@@ -108,11 +108,15 @@ def scan() -> list[Segments]:
 
 
 def reap(*, only_ours: bool = False) -> list[Segments]:
-    """Remove the stale segments, and return them. Safe while other jobs run."""
+    """Remove the stale segments and their lock files, and return them. Safe while other jobs run."""
     with exclusive():
-        stale = [found for found in _scan() if found.stale and (found.ours or not only_ours)]
-        for found in stale:
-            for path in (*found.paths, *lock_files(found.prefix)):
-                with suppress(FileNotFoundError, PermissionError):
-                    path.unlink()
+        everything = _scan()
+        stale = [found for found in everything if found.stale and (found.ours or not only_ours)]
+        paths = [path for found in stale for path in (*found.paths, *lock_files(found.prefix))]
+        # Python's resource tracker may have freed a killed job's segments, and knows nothing of its locks.
+        known = {found.prefix for found in everything}
+        locks = Path(tempfile.gettempdir()).glob(f"{_OURS}{ROOT.stat().st_dev:06}*_*_filelock")
+        for path in paths + [lock for lock in locks if lock.name.partition("_")[0] not in known]:
+            with suppress(FileNotFoundError, PermissionError):
+                path.unlink()
         return stale

@@ -41,8 +41,8 @@ class Worker(Struct):
     replay: int = 0
     """How many of those came after `random` and `state` were taken."""
     ended: bool = False
-    first: int | None = None
-    """A digest of its first batch, where the pass has to be replayed."""
+    checks: tuple[int, ...] = ()
+    """Digests of its batches 1, 2, 4, 8 and so on, where the pass has to be replayed."""
     random: dict[str, Any] = field(default_factory=dict)
     state: Any = None
     """Under "attributes", "dataset" and "iterator": what its copies of those objects hold."""

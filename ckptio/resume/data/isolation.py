@@ -4,6 +4,7 @@ Streaming names it by the first free small integer, and `clean_stale_shared_memo
 datasets too. Two datasets, or two jobs, then share one barrier and one list of samples.
 """
 
+import atexit
 import fcntl
 import gc
 import os
@@ -99,20 +100,13 @@ def _move(dataset: Any, prefix: int) -> None:
         vars(dataset).pop(name, None)
 
 
-def _release(claim: IO[bytes], prefix: int, pid: int) -> None:
-    claim.close()
-    if os.getpid() == pid:
-        for path in segments.lock_files(str(prefix)):
-            path.unlink(missing_ok=True)
-
-
 def isolate(dataset: Any) -> None:
     """Move the dataset, unless it has moved. The ranks of a node agree on the names without talking."""
     _check_version(dataset)
     if segments.is_ours(str(dataset._shm_prefix_int)):
         return
     segments.reap(only_ours=True)
-    prefix = segments.prefix_for(dataset._locals_shm.shm._fd)
+    prefix = segments.prefix_for(os.fstat(dataset._locals_shm.shm._fd))
     own = segments.ROOT / f"{prefix}_locals"
     # Streaming's own check cannot see moved datasets. A dropped one lets go only when it is collected.
     if _clashes(dataset, own):
@@ -128,4 +122,6 @@ def isolate(dataset: Any) -> None:
             claim = own.open("rb")
             fcntl.flock(claim, fcntl.LOCK_EX)
             _claims.add(claim)
-            weakref.finalize(dataset, _release, claim, prefix, os.getpid())
+            weakref.finalize(dataset, claim.close)
+            for path in segments.lock_files(str(prefix)):
+                atexit.register(path.unlink, missing_ok=True)

@@ -98,19 +98,20 @@ class Pass:
                 self._check_replayed(reply, name)
 
     def _check_replayed(self, reply: Reply, name: str) -> None:
-        number, samples, ended, _, report = reply
+        number, samples, _, _, report = reply
         index = number % len(self._reports)
-        if samples is None or (report and report[2] != self.at.workers[index].first):
-            fault = "ended early" if samples is None else "began with other samples"
+        checks = self.at.workers[index].checks
+        if samples is None or (checks and report and report[2] not in checks):
+            fault = "ended early" if samples is None else "gave other samples"
             raise StateMismatchError(
                 f"Loader {name!r} cannot continue its epoch: its dataset {fault} when it was replayed, so "
                 "samples would be repeated or skipped. Build it with the same data and seed, give it "
                 f"state_dict and load_state_dict, or start the loader afresh with resume(skip=[{name!r}])."
             )
-        if report:
-            self._take(index, report, ended)
+        if report and self.at.kind == "replayed":
+            self._take(index, report)
 
-    def _take(self, index: int, report: Any, ended: bool) -> None:
+    def _take(self, index: int, report: Any) -> None:
         latest = self._reports[index]
         latest.random.update(report[0])
         if not self._local:
@@ -132,11 +133,11 @@ class Pass:
                 worker.batches += 1
                 worker.replay += at.kind == "replayed" or (at.kind == "stateful" and not self._local)
             if report:
-                self._take(index, report, ended)
+                self._take(index, report)
                 if at.kind != "replayed":
                     worker.replay = 0
-                elif worker.batches == 1 and report[2] is not None:
-                    worker.first = report[2]
+                elif report[2] is not None:
+                    worker.checks += (report[2],)
             if ended:
                 self._live.discard(index)
                 worker.ended = at.kind == "stateful"
@@ -174,6 +175,7 @@ class Pass:
     def stop(self, *, keep_workers: bool) -> None:
         if self.running:
             self._look()
+            self.at, self._last = self._order.snapshot(self.at, self._last), None
             self._stepped, self.running = self.stepped, False
             self._replies = iter(())
             if self._local:

@@ -160,21 +160,20 @@ class Reader(Dataset[Reply]):
         count, batch = self._fetch(wanted)
         self._fetched += 1
         report = None
-        if self._fetched == 1 or (self.in_worker and asked == FETCH and self._due()):
-            report = self._report(batch)
+        check = self._kind == "replayed" and count is not None and self._fetched.bit_count() == 1
+        if check or self._fetched == 1 or (self.in_worker and asked == FETCH and self._due()):
+            report = (*self._report(), digest(batch) if check else None)
         return number, count, self._ended, batch if asked == FETCH else None, report
 
     def _due(self) -> bool:
         return self._ended or (self._kind != "replayed" and self._fetched % self._every == 0)
 
-    def _report(self, batch: Any) -> tuple[dict[str, Any], bytes | None, int | None]:
-        first = None
+    def _report(self) -> tuple[dict[str, Any], bytes | None]:
         if self._fetched == 1:
             self.attributes.search()
-            first = digest(batch) if self._kind == "replayed" else None
         if not self.in_worker:
-            return {}, None, first
+            return {}, None
         before, self._reported = self._reported, generators.get_globals()
         # Pickled here, because the queue pickles later, in a thread, while the next batch is being read.
         state = self.state()
-        return generators.changed(self._reported, before), pickle.dumps(state) if state else None, first
+        return generators.changed(self._reported, before), pickle.dumps(state) if state else None

@@ -123,13 +123,16 @@ class Sampling(Order):
         count, expected = saved.last or (0, digest([]))
         first = min(self.size or 1, saved.taken)
         last = tape.pull(reading.take, first)
+        early = self._state() if saved.taken > first else saved.state
         tape.pull(_skip, reading.items, max(saved.taken - count - first, 0))
         last += tape.pull(reading.take, min(count, saved.taken - first) + saved.drained)
-        if self._stateful and not same(self._state(), saved.latest):
+        if self._stateful and not same(replayed := self._state(), saved.latest):
             # Something other than iterating has changed it, such as feedback from training.
             self._load(saved.latest)
-            reading.items = tape.pull(iter, self.source)
-        elif digest(last[len(last) - count :]) != expected:
+            if not same(replayed, early):  # Its state follows its place, so it can continue by itself.
+                reading.items = tape.pull(iter, self.source)
+                return
+        if digest(last[len(last) - count :]) != expected:
             raise StateMismatchError(
                 f"Loader {name!r} cannot continue its epoch: its sampler no longer gives the order that was "
                 "saved, so samples would be repeated or skipped. Build it with the same data and seed, give "
@@ -143,12 +146,15 @@ class Sampling(Order):
             items = tape.pull(reading.take, size)
             taken, drained = taken + len(items), len(items) < size
             if items and not (drained and self._drop_last):
-                yield items if self.size else items[0], (items, taken, drained, self._state())
+                state = self._state() if at.layout.workers else None
+                yield items if self.size else items[0], (items, taken, drained, state)
 
     def snapshot(self, at: Position, last: Step | None) -> Position:
         at = super().snapshot(at, last)
         if last is not None:
             items, at.sampler.taken, at.sampler.drained, at.sampler.latest = last[1]
+            if not at.layout.workers:  # Nothing is prefetched, and feedback since the batch counts too.
+                at.sampler.latest = self._state()
             at.sampler.last = (len(items), digest(items)) if items else None
         return at
 

@@ -1,0 +1,34 @@
+import fcntl
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from ckptio.agent import segments
+from tests.data.host import Host
+
+
+@pytest.fixture(scope="session")
+def host():
+    """Runs jobs that need streaming, torchdata or Hugging Face datasets."""
+    with Host() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def shards(host, tmp_path_factory):
+    """A folder of streaming datasets: a (ids 0-47), b (100-123), c (200-223) and eval (900-911)."""
+    from tests.data.loaders import write_shards
+
+    folder = tmp_path_factory.mktemp("shards")
+    host.run(1, write_shards, folder)
+    return folder
+
+
+@pytest.fixture
+def alone_with_streaming():
+    """Streaming's constructor races with that of any other process on the host, so such tests take turns."""
+    with Path(tempfile.gettempdir(), "ckptio-streaming-tests.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        segments.reap(only_ours=True)

@@ -1,0 +1,161 @@
+"""Another world size, worker count, batch size or dataset: every remaining sample once, or a refusal."""
+
+import logging
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ckptio
+from ckptio.resume.data.dealing import Deal
+from tests.data import loaders
+from tests.data.training import train
+from tests.support.ranks import outcomes, run
+
+
+def ids_of(*jobs):
+    return sorted(number for job in jobs for rank in job for number in rank.ids)
+
+
+@pytest.mark.parametrize("kind", ["distributed", "streaming"])
+def test_four_ranks_then_others_see_every_sample_once(tmp_path, host, shards, alone_with_streaming, kind):
+    size = 48 if kind == "streaming" else 47
+    options = {"size": size, "shards": shards, "epochs": 1}
+    jobs = [
+        host.run(4, train, tmp_path, kind, stop=2, batch_size=2, **options),
+        host.run(2, train, tmp_path, kind, stop=3, batch_size=3, workers=2, **options),
+        host.run(1, train, tmp_path, kind, stop=4, batch_size=1, **options),
+        host.run(3, train, tmp_path, kind, batch_size=4, workers=1, **options),
+    ]
+    assert ids_of(*jobs) == list(range(size))
+    assert len({(len(rank.events), str(rank.weights)) for rank in jobs[-1]}) == 1
+
+
+@pytest.mark.parametrize("kind", ["distributed", "streaming"])
+def test_a_run_is_exact_again_after_a_new_world_size(tmp_path, host, shards, alone_with_streaming, kind):
+    options = {"size": 48, "shards": shards, "workers": 2}
+    before = host.run(1, train, tmp_path, kind, stop=3, batch_size=5, **options)
+    whole = host.run(2, train, tmp_path, kind, save=[4], **options)
+    rest = host.run(2, train, tmp_path, kind, seed=7, **options)
+    assert [(rank.events[1:], rank.weights) for rank in whole] == [
+        (rank.events, rank.weights) for rank in rest
+    ]
+    assert ids_of(before, whole) == sorted(2 * list(range(48)))
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "in place", "distributed", "streaming"])
+def test_other_workers_and_batch_size(tmp_path, host, shards, alone_with_streaming, kind):
+    options = {"size": 48, "shards": shards, "epochs": 1}
+    [whole] = host.run(1, train, tmp_path / "whole", kind, workers=2, **options)
+    [a] = host.run(1, train, tmp_path / "run", kind, stop=3, workers=2, **options)
+    [b] = host.run(1, train, tmp_path / "run", kind, seed=1, stop=5, workers=3, **options)
+    [c] = host.run(1, train, tmp_path / "run", kind, seed=2, batch_size=5, **options)
+    assert (a + b + c).ids == whole.ids
+
+
+@pytest.mark.parametrize("method", ["stratified", "per_stream"])
+def test_streaming_batching_methods(tmp_path, host, shards, alone_with_streaming, method):
+    options = {"shards": shards, "epochs": 1, "data_options": {"names": "a b c", "batching_method": method}}
+    whole = host.run(2, train, tmp_path, "streaming", save=[3], **options)
+    [rest] = host.run(1, train, tmp_path, "streaming", batch_size=8, workers=2, **options)
+    assert sorted(rest.ids) == sorted(number for rank in whole for number in rank.ids[12:])
+    [refusal] = host.outcomes(1, train, tmp_path, "streaming", **options)
+    assert isinstance(refusal, ckptio.StateMismatchError)
+    assert method in str(refusal)
+
+
+@given(st.integers(0, 30), st.integers(0, 60), st.integers(1, 6), st.integers(1, 5))
+@settings(derandomize=True, deadline=None, max_examples=150)
+def test_dealing_repeats_only_what_it_must(start, left, replicas, size):
+    deal = Deal(start, start + left, replicas, size, drop_last=False)
+    shares = [deal.share(step, replica) for step in deal.steps() for replica in range(replicas)]
+    places = sorted(place for share in shares for place in share)
+    assert all(1 <= len(share) <= size for share in shares)
+    assert set(places) == set(range(start, start + left))
+    assert len(places) == left or size == 1 or left < replicas
+
+
+def test_a_position_per_rank_is_refused_and_can_be_skipped(tmp_path):
+    run(2, train, tmp_path, "shuffled", stop=2)
+    [refusal] = outcomes(1, train, tmp_path, "shuffled")
+    assert isinstance(refusal, ckptio.StateMismatchError)
+    assert "saved by 2 ranks and this job has 1" in str(refusal)
+    assert "resume(skip=['train'])" in str(refusal)
+    [afresh] = run(1, train, tmp_path, "shuffled", skip=["train"], epochs=1)
+    assert sorted(afresh.ids) == list(range(22))
+
+
+def test_between_epochs_any_loader_follows_to_a_new_world(tmp_path):
+    run(1, train, tmp_path, "generator", stop=7)
+    one, two = run(2, train, tmp_path, "generator")
+    assert one.events[-1] == "end of epoch 1"
+    assert sorted(one.ids) == sorted(two.ids) == list(range(22))
+    assert one.ids != two.ids
+
+
+def move(kind, before, after, **common):
+    first, second = (ckptio.resumable(loaders.make(**{"kind": kind} | common | o)) for o in (before, after))
+    batches = iter(first)
+    for _ in range(4):
+        next(batches)
+    second.load_state_dict(first.state_dict())
+    return list(second)
+
+
+@pytest.mark.parametrize(
+    ("kind", "after", "reason"),
+    [
+        ("shuffled", {"size": 23}, "its length was 22 and is now 23"),
+        ("shuffled", {"kind": "sequential"}, "its sampler was 'RandomSampler'"),
+        ("shuffled", {"kind": "distributed"}, "now reads a map-style dataset with a DistributedSampler"),
+        ("distributed", {"data_options": {"seed": 1}}, "its seed was 0 and is now 1"),
+        ("distributed", {"data_options": {"shuffle": False}}, "its shuffle was True"),
+        ("stateful", {"workers": 2}, "saved with 0 workers and now has 2"),
+        ("buffered", {"workers": 2}, "saved with 0 workers and now has 2"),
+        ("buffered", {"batch_size": 2}, "batch size was 4 and is now 2"),
+        ("buffered", {"size": 10}, "gave other samples|ended early"),
+    ],
+)
+def test_changes_that_would_repeat_or_skip_samples(kind, after, reason):
+    torch.manual_seed(0)
+    with pytest.raises(ckptio.StateMismatchError, match=reason):
+        move(kind, {}, after)
+
+
+def test_a_sampler_that_cannot_be_replayed_is_an_error():
+    first, second = (
+        ckptio.resumable(torch.utils.data.DataLoader(range(4), sampler=order))
+        for order in ([0, 1, 2, 3], [3, 2, 1, 0])
+    )
+    batches = iter(first)
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ckptio.StateMismatchError, match="no longer gives the order"):
+        iter(second)
+
+
+def streaming_refusals(shards):
+    for options, reason in [
+        ({"shuffle_algo": "py1br"}, "shuffle_algo"),
+        ({"shuffle_seed": 3}, "shuffle_seed"),
+        ({"shuffle": False}, "shuffle was True"),
+        ({"names": "b c"}, "streams"),
+        ({"epoch_size": 40}, "streams"),
+        ({"num_canonical_nodes": 2}, "num_canonical_nodes"),
+    ]:
+        with pytest.raises(ckptio.StateMismatchError, match=reason):
+            move("streaming", {}, {"data_options": options}, shards=shards)
+
+
+def test_changed_streaming_settings_are_refused(host, shards, alone_with_streaming):
+    host.run(1, streaming_refusals, shards)
+
+
+def test_new_data_between_epochs_is_logged(caplog):
+    first, second = (ckptio.resumable(loaders.make("shuffled", size=size)) for size in (8, 12))
+    list(first)
+    with caplog.at_level(logging.WARNING, "ckptio"):
+        second.load_state_dict(first.state_dict())
+    assert "its length was 8 and is now 12" in caplog.text
+    assert (second.epoch, len(list(second))) == (1, 3)

@@ -1,0 +1,108 @@
+"""A resumed run equals the uninterrupted one, in its samples and its weights, for each kind of loader."""
+
+import random
+
+import pytest
+
+from tests.data.training import interrupted, resume_everywhere, train
+from tests.support.ranks import run
+
+PLAIN = [
+    "sequential",
+    "shuffled",
+    "generator",
+    "weighted",
+    "own noise",
+    "in place",
+    "counting",
+    "distributed",
+]
+ITERABLE = ["buffered", "stateful", "cursor"]
+LIBRARIES = [
+    "torchdata shuffled",
+    "torchdata distributed",
+    "torchdata stateful",
+    "hugging face",
+    "hugging face shuffled",
+    "streaming",
+    "streaming loader",
+]
+PERSISTENT = {"workers": 2, "persistent_workers": True}
+
+
+@pytest.mark.parametrize("kind", [*PLAIN, "late draws", *ITERABLE])
+def test_resume_at_every_batch_and_epoch_end(tmp_path, kind):
+    run(1, resume_everywhere, tmp_path, kind, size=14, epochs=3)
+
+
+@pytest.mark.parametrize("options", [{"workers": 2}, PERSISTENT], ids=["fresh", "persistent"])
+@pytest.mark.parametrize("kind", ["generator", "own noise", "counting", "late draws", *ITERABLE])
+def test_resume_with_workers(tmp_path, kind, options):
+    run(1, resume_everywhere, tmp_path, kind, ticks=[1, 4, 5, 6, 7], size=15, **options)
+
+
+@pytest.mark.parametrize("options", [{}, PERSISTENT], ids=["no workers", "persistent"])
+@pytest.mark.parametrize("kind", LIBRARIES)
+def test_resume_with_libraries(tmp_path, host, shards, alone_with_streaming, kind, options):
+    ticks = [1, 3, 4, 5, 7]
+    options = {"size": 32, "batch_size": 12 if "streaming" in kind else 8, "shards": shards, **options}
+    [whole] = host.run(1, resume_everywhere, tmp_path, kind, ticks=ticks, **options)
+    assert sorted(whole.ids) == sorted(2 * list(range(48 if "streaming" in kind else 32)))
+
+
+def test_resume_with_spawned_workers(tmp_path):
+    options = {"workers": 1, "persistent_workers": True}
+    [whole] = run(1, train, tmp_path, "shuffled", save=[3], **options)
+    [rest] = run(1, train, tmp_path, "shuffled", seed=5, multiprocessing_context="spawn", **options)
+    assert (rest.events, rest.weights) == (whole.events[3:], whole.weights)
+
+
+def test_rare_snapshots_replay_the_batches_since(tmp_path, host):
+    options = {"workers": 2, "batch_size": 2, "snapshot_every_n_steps": 3, "epochs": 1}
+    host.run(1, resume_everywhere, tmp_path, "torchdata stateful", ticks=[3, 4, 8, 10], **options)
+
+
+@pytest.mark.parametrize("options", [{"drop_last": True}, {"size": 12}], ids=["drop_last", "whole batches"])
+@pytest.mark.parametrize("kind", ["generator", "stateful"])
+def test_other_epoch_ends(tmp_path, kind, options):
+    run(1, resume_everywhere, tmp_path, kind, **{"size": 14} | options)
+
+
+def same_as_unwrapped(folder, kinds, **options):
+    for kind in kinds:
+        wrapped = train(folder / "a", kind, size=10, **options)
+        assert wrapped == train(folder / "b", kind, size=10, wrap=False, **options), kind
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, PERSISTENT], ids=["none", "fresh", "persistent"])
+def test_wrapping_changes_nothing(tmp_path, host, shards, alone_with_streaming, options):
+    kinds = [
+        "shuffled",
+        "generator",
+        "in place",
+        "distributed",
+        "stateful",
+        "torchdata shuffled",
+        "streaming",
+    ]
+    host.run(1, same_as_unwrapped, tmp_path, kinds, shards=shards, **options)
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_random_stops_always_give_the_uninterrupted_result(
+    tmp_path, host, shards, alone_with_streaming, seed
+):
+    choose = random.Random(seed)
+    kinds = ["distributed", "streaming", "shuffled", "buffered", "stateful", "in place", "torchdata shuffled"]
+    kind, world, workers = kinds[seed % len(kinds)], choose.choice([1, 2, 2, 3]), choose.randrange(3)
+    options = {"size": choose.randrange(13, 24), "batch_size": choose.randrange(3, 7), "shards": shards}
+    options |= {"drop_last": choose.random() < 0.3, "workers": workers}
+    if workers:
+        options |= {"persistent_workers": choose.random() < 0.5, "prefetch_factor": choose.randrange(1, 5)}
+    whole = host.run(world, train, tmp_path / "whole", kind, **options)
+    ticks = len(whole[0].events)
+    stops = sorted(choose.sample(range(1, ticks), min(3, ticks - 1)))
+    assert interrupted(host.run, world, tmp_path / "stopped", kind, stops, **options) == whole, (
+        options,
+        stops,
+    )
