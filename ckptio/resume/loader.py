@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import logging
 import re
 import sys
 import weakref
@@ -15,13 +14,12 @@ from torch.utils.data import DataLoader
 
 from ckptio.errors import CheckpointError, ConfigError
 from ckptio.format.position import Position, to_stored
+from ckptio.log import log
 from ckptio.resume import randomness, updates
 from ckptio.resume.data.feed import Feed
 from ckptio.resume.data.fitting import fit
 from ckptio.resume.data.passes import Pass
 from ckptio.resume.portable import Place, Portable
-
-log = logging.getLogger("ckptio")
 
 T = TypeVar("T")
 AfterBreak = Literal["auto", "continue", "restart"]

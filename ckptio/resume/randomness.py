@@ -1,16 +1,14 @@
 """A rank's Python, NumPy, torch and CUDA random state."""
 
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from ckptio.errors import StateMismatchError
+from ckptio.log import log
 from ckptio.resume import generators, updates
 from ckptio.resume.portable import Place, Portable
-
-log = logging.getLogger("ckptio")
 
 _waiting_for_cuda: bytes | int | None = None  # What a restore has queued until CUDA starts.
 _restored: tuple[dict[str, Any], int] | None = None  # The last restore, and `updates.count()` at that time.

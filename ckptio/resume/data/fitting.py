@@ -1,7 +1,6 @@
 """Fits a saved position to the loader of today, or says why it does not fit."""
 
 import copy
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,6 @@ from ckptio.resume.data.feed import Feed
 from ckptio.resume.data.reader import is_hugging_face
 from ckptio.resume.generators import derive_seed
 from ckptio.resume.portable import Place
-
-log = logging.getLogger("ckptio")
 
 _KINDS = {
     "map": "a map-style dataset",
