@@ -1,0 +1,124 @@
+"""Tell ckptio's files in an attempt's folder from a user's, and delete them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckptio.errors import CorruptError, NotFoundError
+from ckptio.format import names, records
+from ckptio.store.run import Run
+from ckptio.store.threads import in_parallel
+
+_ARRAYS = "arrays"
+# An attempt may have died before any manifest named its files, so the built-in writers' are known by name.
+_DATA = re.compile(
+    rf"rank-[0-9]{{5,}}-[0-9]{{4,}}\.data|({_ARRAYS}/(.+/)?)?zarr\.json|{_ARRAYS}/(.+/)?c([./][0-9]+)*", re.S
+)
+_TEMPORARY = re.compile(r"\.(.+)\.[0-9a-f]{12}\.tmp")
+_CLOSED = b"ckptio gc has deleted this attempt. This file keeps its job from committing it.\n"
+
+
+class Contents(NamedTuple):
+    """Paths from the run's folder."""
+
+    files: list[str]
+    """Only ckptio's own."""
+    folders: list[str]
+
+
+def final_name(name: str) -> str:
+    """The name that a temporary file was going to get, or else the name itself."""
+    match = _TEMPORARY.fullmatch(name)
+    return match[1] if match else name
+
+
+def index_path(attempt: str) -> str:
+    return f"{attempt}/{names.INDEX}"
+
+
+def contents(run: Run, attempt: str) -> Contents:
+    """Looks into no folder but those that a writer is known to have made."""
+    top = run.items(attempt)
+    known = all(item.name == _ARRAYS if item.is_folder else _is_known(item.name) for item in top)
+    named = set() if known else named_files(run, attempt)
+    wanted = {path[:at] for path in named for at, letter in enumerate(path) if letter == "/"}
+    found = Contents([], [attempt])
+    level = {attempt: top}
+    while level:
+        below = []
+        for folder, items in level.items():
+            for item in items:
+                path = f"{folder}/{item.name}"
+                inside = path[len(attempt) + 1 :]
+                if not item.is_folder:
+                    if path in named or _is_known(inside):
+                        found.files.append(path)
+                elif path in wanted or inside.partition("/")[0] == _ARRAYS:
+                    below.append(path)
+        found.folders.extend(below)
+        what = f"Listing {run.where(attempt)}"
+        listings = in_parallel(run.backend.list, below, run.backend.threads, run.timeout, what)
+        level = dict(zip(below, listings, strict=True))
+    return found
+
+
+def named_files(run: Run, attempt: str) -> set[str]:
+    """The paths in an attempt's sound manifests. It needs no commit: a manifest's name holds its digest."""
+    paths: set[str] = set()
+    for item in run.items(attempt):
+        if not item.is_folder and (parsed := names.parse_manifest(item.name)):
+            with suppress(CorruptError, NotFoundError):
+                data = run.get(f"{attempt}/{item.name}", records.METADATA_LIMIT)
+                if records.digest(data) == parsed[1]:
+                    sections = records.decode(data, records.Manifest).sections
+                    paths.update(file.path for section in sections for file in section.files)
+    return paths
+
+
+def close(run: Run, attempt: str) -> bool:
+    """Take the index's name, so that the attempt can never be committed. False if its job was there first."""
+    return run.create(index_path(attempt), _CLOSED)
+
+
+def is_closed(run: Run, attempt: str) -> bool:
+    with suppress(CorruptError, NotFoundError):
+        return run.get(index_path(attempt), len(_CLOSED)) == _CLOSED
+    return False
+
+
+def remove(run: Run, doomed: Contents) -> None:
+    """Delete files of one attempt, and then the folders that are empty.
+
+    The index goes first, as it makes an attempt look whole. The manifests go last: if this is interrupted,
+    they still say which files are ckptio's.
+    """
+    stages: dict[int, list[str]] = {}
+    for path in doomed.files:
+        inside = path.partition("/")[2]
+        stages.setdefault(
+            0 if inside == names.INDEX else 2 if names.parse_manifest(inside) else 1, []
+        ).append(path)
+    delete(run, stages.get(0, []))
+    delete(run, stages.get(1, []))
+    depths = sorted({folder.count("/") for folder in doomed.folders} - {0}, reverse=True)
+    for depth in depths:
+        _delete_folders(run, [folder for folder in doomed.folders if folder.count("/") == depth])
+    delete(run, stages.get(2, []))
+    _delete_folders(run, [folder for folder in doomed.folders if "/" not in folder])
+
+
+def delete(run: Run, paths: Sequence[str]) -> None:
+    """In batches, so that the deadline is one for progress. One thread leaves the storage to the saves."""
+    batches = [paths[at : at + 250] for at in range(0, len(paths), 250)]
+    in_parallel(run.backend.delete, batches, 1, run.timeout, f"Deleting from {run.url}")
+
+
+def _delete_folders(run: Run, folders: Iterable[str]) -> None:
+    what = f"Deleting from {run.url}"
+    in_parallel(run.backend.delete_folder, list(folders), run.backend.threads, run.timeout, what)
+
+
+def _is_known(path: str) -> bool:
+    name = final_name(path)
+    return bool(name == names.INDEX or names.parse_manifest(name) or _DATA.fullmatch(path))

@@ -1,0 +1,98 @@
+"""Which checkpoints to keep: a pure function of the commits."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import isnan
+from typing import NamedTuple
+
+from ckptio.errors import listed
+from ckptio.format.records import Commit
+
+
+class Best(NamedTuple):
+    metric: str
+    mode: str
+    count: int = 1  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A checkpoint stays if any rule keeps it. The newest always stays, and with no rule all do."""
+
+    last: int | None = None
+    every: int | None = None
+    best: Best | None = None
+    floor: int = 0
+    """Commits up to this number stay: the job that prunes did not continue from them."""
+
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.last or self.every or self.best)
+
+
+def keep(commits: Sequence[Commit], policy: Policy) -> dict[int, str]:
+    """The numbers to keep, each with a reason. `commits` are given oldest first."""
+    kept: dict[int, str] = {}
+    for reason, chosen in _rules(commits, policy) if commits else ():
+        for commit in chosen:
+            kept.setdefault(commit.sequence, reason)
+    return kept
+
+
+def line(commits: Sequence[Commit]) -> list[Commit]:
+    """The newest commit and those that it descends from."""
+    abandoned = set(commits[-1].abandoned) if commits else set()
+    return [commit for commit in commits[:-1] if commit.sequence not in abandoned] + list(commits[-1:])
+
+
+def unranked(commits: Sequence[Commit], policy: Policy) -> str | None:
+    """What to tell the user if `keep_best` has nothing to go by."""
+    if not commits or not policy.best or any(policy.best.metric in commit.metrics for commit in commits):
+        return None
+    given = sorted({name for commit in commits for name in commit.metrics})
+    return f"No checkpoint has the metric {policy.best.metric!r} that `keep_best` names. " + (
+        f"They have {listed(map(repr, given))}, and those with metrics stay until one has it."
+        if given
+        else "Pass it as save(step, metrics={...})."
+    )
+
+
+def _rules(commits: Sequence[Commit], policy: Policy) -> Iterator[tuple[str, Sequence[Commit]]]:
+    newest, own = commits[-1], line(commits)
+    yield "the newest", [newest]
+    if policy.keeps_all:
+        yield "no rule is set", commits
+    if policy.last:
+        yield "keep_last", own[-policy.last :]
+    # A rollback must neither cost the new line a checkpoint, nor take a milestone or the best model away.
+    for among in (own, commits):
+        if policy.every:
+            yield "keep_every", _milestones(among, policy.every)
+        if policy.best:
+            yield "keep_best", _best(among, policy.best)
+    if unranked(commits, policy):
+        # The name may be misspelt, and a deletion cannot be taken back.
+        others = policy.last or policy.every
+        yield "keep_best has no metric yet", [commit for commit in commits if commit.metrics or not others]
+    furthest = max(reversed(commits), key=lambda commit: commit.step)
+    if furthest.step > newest.step and furthest.sequence in newest.abandoned:
+        yield "the furthest before a rollback", [furthest]
+    yield "this job did not resume from it", [commit for commit in commits if commit.sequence <= policy.floor]
+
+
+def _milestones(commits: Sequence[Commit], every: int) -> list[Commit]:
+    """The first step at or after each multiple: saves by time seldom land on one."""
+    first: dict[int, Commit] = {}
+    for commit in commits:
+        stretch = commit.step // every
+        if (stretch or not commit.step) and commit.step <= first.get(stretch, commit).step:
+            first[stretch] = commit
+    return list(first.values())
+
+
+def _best(commits: Sequence[Commit], best: Best) -> list[Commit]:
+    def score(commit: Commit) -> float:
+        return float(commit.metrics.get(best.metric, "nan"))
+
+    scored = [commit for commit in commits if not isnan(score(commit))]
+    return sorted(scored, key=score, reverse=best.mode == "max")[: best.count]
