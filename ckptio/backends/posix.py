@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ckptio.backends import nfs
 from ckptio.backends.buffers import aligned
 from ckptio.backends.contract import Backend, Chunks, Item, Stream
 from ckptio.errors import ConfigError, NotFoundError, StorageError
@@ -32,21 +33,9 @@ class PosixBackend(Backend):
     def list(self, folder: str = "") -> Sequence[Item]:
         with self._errors("list", folder):
             try:
-                return self._list(self._path(folder))
-            except FileNotFoundError:
-                # An NFS client remembers that a name was missing. Opening its parents makes it ask again.
-                for parent in reversed(self._parents(self._path(folder))):
-                    with suppress(OSError):
-                        os.close(os.open(parent, os.O_RDONLY | os.O_DIRECTORY))
-            try:
-                return self._list(self._path(folder))
+                return nfs.insisting(nfs.fresh_listing, self._path(folder))
             except FileNotFoundError:
                 return []
-
-    @staticmethod
-    def _list(path: str) -> Sequence[Item]:
-        with os.scandir(path) as entries:
-            return [Item(entry.name, entry.is_dir()) for entry in entries]
 
     def get(self, path: str, limit: int) -> bytes:
         with self._errors("read", path, reading=True), open(self._open(path), "rb") as file:
@@ -64,11 +53,7 @@ class PosixBackend(Backend):
                 os.close(fd)
 
     def _open(self, path: str) -> int:
-        try:
-            return os.open(self._path(path), os.O_RDONLY)
-        except FileNotFoundError:
-            self.list(os.path.dirname(path))  # Drops what an NFS client remembers of the folder.
-            return os.open(self._path(path), os.O_RDONLY)
+        return nfs.insisting(lambda name: os.open(name, os.O_RDONLY), self._path(path))
 
     def write(self, path: str, size: int, chunks: Chunks) -> None:
         with self._errors("write", path):
@@ -137,14 +122,23 @@ class PosixBackend(Backend):
                         raise
 
     def delete(self, paths: Sequence[str]) -> None:
+        refreshed: set[str] = (
+            set()
+        )  # Insisting costs a listing, so a folder whose files are all gone pays it once.
         for path in paths:
-            with self._errors("delete", path), suppress(FileNotFoundError):
-                os.unlink(self._path(path))
+            with self._errors("delete", path):
+                try:
+                    if os.path.dirname(path) in refreshed:
+                        os.unlink(self._path(path))
+                    else:
+                        nfs.insisting(os.unlink, self._path(path))
+                except FileNotFoundError:
+                    refreshed.add(os.path.dirname(path))
 
     def delete_folder(self, folder: str) -> None:
         with self._errors("delete", folder):
             try:
-                os.rmdir(self._path(folder))
+                nfs.insisting(os.rmdir, self._path(folder))
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
                     raise
