@@ -79,7 +79,10 @@ class Backend(ABC):
         """Remove files. One that is already gone is no error."""
 
     def sync(self, folders: Iterable[str]) -> None:  # noqa: B027
-        """Make the writes and deletions in these folders survive a power loss, and the folders themselves."""
+        """Make the writes and deletions in these folders survive a power loss, and the folders themselves.
+
+        A file may be named too: one whose writer was killed may be whole, and yet not durable.
+        """
 
     def delete_folder(self, folder: str) -> None:  # noqa: B027
         """Remove a folder if it is empty."""

@@ -111,7 +111,7 @@ class PosixBackend(Backend):
         for path in sorted(paths, key=len, reverse=True):
             with self._errors("sync", path):
                 try:
-                    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+                    fd = os.open(path, os.O_RDONLY)
                     try:
                         os.fsync(fd)
                     finally:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -28,6 +28,17 @@ def copy_bytes(into: memoryview, data: memoryview) -> None:
         into[:] = data
     else:  # NumPy lets other threads run meanwhile, which only pays for a large copy.
         np.frombuffer(into, np.uint8)[:] = np.frombuffer(data, np.uint8)
+
+
+class Damage(NamedTuple):
+    """A damaged file, who wrote it, and the tensors that have bytes in its bad blocks."""
+
+    path: str
+    rank: int
+    node: int
+    tensors: list[str]
+    error: CorruptError
+    """The first fault in it."""
 
 
 class _Task(NamedTuple):
@@ -86,22 +97,43 @@ class Reader:
             f"Reading {self.checkpoint}",
         )
 
-    def check(self, rank: int) -> list[CorruptError]:
-        """Read all of a rank's files, and give what is wrong with each damaged one."""
-
-        def attempt(task: _Task) -> CorruptError | None:
-            try:
-                self._run(task, to_the_end=True)
-            except CorruptError as error:
-                return error
-            return None
-
-        tasks = list(
-            self._tasks(rank, {block: [] for block in range(len(self.checkpoint.rank(rank).blocks))})
-        )
+    def check(self, ranks: Iterable[int], only: Callable[[File], bool] = lambda file: True) -> list[Damage]:
+        """Read these ranks' files to their ends, and give the damaged ones."""
         run = self.checkpoint.run
-        errors = in_parallel(attempt, tasks, run.backend.threads, run.timeout, f"Reading {self.checkpoint}")
-        return list({str(error): error for error in errors if error}.values())
+
+        def failures(tasks: list[_Task]) -> list[tuple[_Task, CorruptError]]:
+            errors = in_parallel(
+                self._try, tasks, run.backend.threads, run.timeout, f"Reading {self.checkpoint}"
+            )
+            return [(task, error) for task, error in zip(tasks, errors, strict=True) if error]
+
+        tasks: list[_Task] = []
+        for rank in ranks:
+            data = self.checkpoint.rank(rank)
+            chosen = [only(file) for file in data.section.files]
+            tasks += self._tasks(rank, {block: [] for block, (at, _) in enumerate(data.blocks) if chosen[at]})
+        by_file: dict[int, list[tuple[_Task, CorruptError]]] = {}
+        for task, error in failures(tasks):
+            by_file.setdefault(id(task.file), []).append((task, error))
+        damaged = []
+        for failed in by_file.values():
+            task, error = failed[0]
+            blocks = [part.first + at for part, _ in failed for at in range(len(part.blocks))]
+            if not isinstance(
+                error.__context__, NotFoundError
+            ):  # The file is there. A task stops at its first bad block.
+                alone = failures([task._replace(first=block, blocks=[[]]) for block in blocks])
+                blocks = [part.first for part, _ in alone]
+            held = self._held(task.data, blocks)
+            damaged.append(Damage(task.file.path, task.data.section.rank, task.data.node, held, error))
+        return damaged
+
+    def _try(self, task: _Task) -> CorruptError | None:
+        try:
+            self._run(task, to_the_end=True)
+        except CorruptError as error:
+            return error
+        return None
 
     def _tasks(self, rank: int, blocks: Mapping[int, _Wants]) -> Iterator[_Task]:
         data = self.checkpoint.rank(rank)
@@ -162,18 +194,25 @@ class Reader:
         if self._progress:
             self._progress(delivered)
 
-    def _damage(self, task: _Task, block: int, complaint: str) -> CorruptError:
-        data, table = task.data, self.checkpoint.index.tensors
-        start, stop = data.edges[block : block + 2]
-        held = [
+    def _held(self, data: RankData, blocks: Sequence[int]) -> list[str]:
+        """The tensors with bytes in any of these blocks, which are in order."""
+        table, stops = self.checkpoint.index.tensors, [data.edges[block + 1] for block in blocks]
+
+        def touches(offset: int, size: int) -> bool:
+            at = bisect_right(stops, offset)
+            return at < len(blocks) and offset + size > data.edges[blocks[at]]
+
+        return [
             table.names[tensor]
             for tensor, pieces in data.pieces.items()
             if any(
-                offset < stop
-                and offset + prod(shape) * ITEM_SIZE[table.layouts[table.layout[tensor]][0].dtype] > start
+                touches(offset, prod(shape) * ITEM_SIZE[table.layouts[table.layout[tensor]][0].dtype])
                 for offset, (_, shape) in pieces
             )
         ]
+
+    def _damage(self, task: _Task, block: int, complaint: str) -> CorruptError:
+        data, held = task.data, self._held(task.data, [block])
         return CorruptError(
             f"{self.checkpoint.run.where(task.file.path)} {complaint} in the block at byte "
             f"{data.blocks[block][1] * BLOCK}, which rank {data.section.rank} on node {data.node} wrote"
