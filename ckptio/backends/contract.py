@@ -1,9 +1,12 @@
 """What ckptio needs from a storage. A backend moves bytes and knows nothing of checkpoints."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, Protocol
+
+from ckptio.errors import NotFoundError, StorageError
 
 Chunks = Callable[[], Iterable[memoryview]]
 """Gives a file's bytes from the start; a retry calls it again. A chunk is valid until the next is taken."""
@@ -77,6 +80,35 @@ class Backend(ABC):
     @abstractmethod
     def delete(self, paths: Sequence[str]) -> None:
         """Remove files. One that is already gone is no error."""
+
+    def size(self, path: str) -> int:
+        """How many bytes a file has. This searches for its end; a storage that knows should say."""
+
+        def has(count: int) -> bool:
+            with self.open(path, count - 1, count) as stream:
+                return bool(stream.take(1))
+
+        high = 1
+        while has(high):
+            high *= 2
+        return bisect_left(range(high), True, high // 2, key=lambda count: not has(count + 1))
+
+    def publish(self, path: str, size: int, chunks: Chunks) -> bool:
+        """Store a large file durably, unless the path is taken; returns whether it was free.
+
+        Where the storage allows, the file appears only once it is whole. A failure leaves nothing.
+        """
+        with suppress(NotFoundError):
+            self.get(path, 1)
+            return False
+        try:
+            self.write(path, size, chunks)
+        except BaseException:
+            with suppress(StorageError):
+                self.delete([path])
+            raise
+        self.sync([path.rpartition("/")[0]])
+        return True
 
     def sync(self, folders: Iterable[str]) -> None:  # noqa: B027
         """Make the writes and deletions in these folders survive a power loss, and the folders themselves.

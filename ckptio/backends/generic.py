@@ -75,13 +75,15 @@ class GenericBackend(Backend):
     def get(self, path: str, limit: int) -> bytes:
         return self._call("read", path, partial(_get, limit=limit), missing=NotFoundError)
 
+    def size(self, path: str) -> int:
+        return self._call("read", path, _size, missing=NotFoundError)
+
     def open(self, path: str, start: int, stop: int) -> AbstractContextManager[Stream]:
         def fetch(first: int, last: int) -> bytes:
             read = partial(_read, start=first, stop=last)
             return self._call("read", path, read, missing=NotFoundError)
 
-        size = self._call("read", path, _size, missing=NotFoundError)
-        return nullcontext(_Range(fetch, start, min(stop, size), self.read_size))
+        return nullcontext(_Range(fetch, start, min(stop, self.size(path)), self.read_size))
 
     def write(self, path: str, size: int, chunks: Chunks) -> None:
         # An open file ties up the connection, so no other thread's call may come between its chunks.

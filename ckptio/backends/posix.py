@@ -8,7 +8,7 @@ import errno
 import fcntl
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -86,16 +86,30 @@ class PosixBackend(Backend):
         finally:
             os.close(fd)
 
+    def size(self, path: str) -> int:
+        with self._errors("read", path, reading=True), open(self._open(path), "rb") as file:
+            return os.fstat(file.fileno()).st_size
+
     def create(self, path: str, data: bytes) -> bool:
+        return self._link(path, 0, [memoryview(data)], lambda _: self.get(path, len(data) + 1) == data)
+
+    def publish(self, path: str, size: int, chunks: Chunks) -> bool:
+        return self._link(
+            path, size, chunks(), lambda temporary: os.path.samefile(temporary, self._path(path))
+        )
+
+    def _link(
+        self, path: str, size: int, chunks: Iterable[memoryview], is_ours: Callable[[str], bool]
+    ) -> bool:
         folder, name = os.path.split(path)
         temporary = self._path(os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp"))
         with self._errors("write", path):
             try:
-                self._write(temporary, 0, [memoryview(data)], os.O_EXCL)
+                self._write(temporary, size, chunks, os.O_EXCL)
                 os.link(temporary, self._path(path))
             except FileExistsError:
                 # NFS can report this for our own link, when it had to send the request twice.
-                if self.get(path, len(data) + 1) != data:
+                if not is_ours(temporary):
                     return False
             finally:
                 with suppress(OSError):

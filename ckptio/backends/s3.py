@@ -60,6 +60,11 @@ class S3Backend(Backend):
         with self.open(path, 0, limit) as stream:
             return bytes(stream.take(limit))
 
+    def size(self, path: str) -> int:
+        with closing(Download(self._client, self._prefix + path, f"{self.url}/{path}", 0, 1)) as first:
+            first.take(1)
+        return super().size(path) if first.total is None else first.total
+
     def open(self, path: str, start: int, stop: int) -> AbstractContextManager[Stream]:
         return closing(Download(self._client, self._prefix + path, f"{self.url}/{path}", start, stop))
 

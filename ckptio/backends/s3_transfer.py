@@ -10,7 +10,7 @@ from ckptio.errors import NotFoundError
 
 # A socket's timeout covers one whole send, so this is the least progress that counts on a slow link.
 _SEND_SIZE = 1 << 20
-_CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-(\d{1,20})/")
+_CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})?")
 
 
 class Download:
@@ -22,6 +22,8 @@ class Download:
         self._response: Any = None
         self._etag: str | None = None
         self._own = memoryview(b"")
+        self.total: int | None = None
+        """The size of the whole object, if the store has said it."""
         client.retrying(f"read {url}", self._request)
 
     @property
@@ -91,6 +93,7 @@ class Download:
     def _end_of(self, response: Any) -> int:
         given = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
         if given and int(given[1]) == self._position:
+            self.total = int(given[3]) if given[3] else None
             return max(int(given[2]) + 1, self._position)
         # A server may answer with the whole file instead.
         size: int | None = response.length_remaining if response.status == 200 and not given else None

@@ -102,6 +102,12 @@ class BackendSuite:
         put(backend, "next", b"fine")
         assert backend.get("next", 9) == b"fine"
 
+    @pytest.mark.parametrize("size", [0, 1, 1024, 70_001])
+    def test_a_published_file_has_its_size_and_is_never_replaced(self, backend: Backend, size: int) -> None:
+        assert backend.publish("a/file", size, lambda: [memoryview(bytes(size))])
+        assert not backend.publish("a/file", 2, lambda: [memoryview(b"no")])
+        assert (backend.size("a/file"), names(backend, "a")) == (size, ["file"])
+
     def test_get_stops_at_its_limit(self, backend: Backend) -> None:
         put(backend, "file", b"12345")
         assert [backend.get("file", limit) for limit in (0, 1, 5, 6)] == [b"", b"1", b"12345", b"12345"]

@@ -48,6 +48,7 @@ class Commit(Struct, kw_only=True, omit_defaults=True, frozen=True):
     abandoned: list[Count] = []
     needs: list[str] = []
     rescued: bool = False
+    imported: bool = False
 
 
 class Copy(Struct, omit_defaults=True, gc=False):

@@ -35,6 +35,7 @@ class Draft(Struct):
     metrics: dict[str, float]
     started: float
     blocked: float
+    imported: bool = False
 
 
 def commit(
@@ -74,6 +75,7 @@ def commit(
             metrics={name: _metric(value) for name, value in draft.metrics.items()},
             abandoned=sorted(abandoned.intersection(sequences)),
             rescued=rescued,
+            imported=draft.imported,
         )
         if run.create(names.commit_path(record.sequence), records.encode_commit(record)):
             return record

@@ -1,0 +1,145 @@
+"""Read stored tensors with NumPy alone, a window at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptio.format.dtypes import ITEM_SIZE
+from ckptio.format.records import Copy
+from ckptio.format.regions import Region, flat_regions, slices, span, strides
+from ckptio.store.read import Range, Reader
+
+T = TypeVar("T")
+
+WINDOW = 4 << 20
+"""The most bytes in a window. As float64, they may take 16 times as much."""
+
+BATCH = 32 << 20
+
+
+class Window(NamedTuple):
+    """Consecutive elements of one copy of a tensor."""
+
+    name: str
+    copy: Copy
+    region: Region
+
+    @property
+    def size(self) -> int:
+        return prod(self.region[1]) * ITEM_SIZE[self.copy.dtype]
+
+
+def windows(name: str, copy: Copy) -> Iterator[Window]:
+    """A tensor's elements in row-major order."""
+    count, step = prod(copy.shape), WINDOW // ITEM_SIZE[copy.dtype]
+    for start in range(0, count, step):
+        for region in flat_regions(copy.shape, start, min(start + step, count)):
+            yield Window(name, copy, region)
+
+
+def stream(reader: Reader, wanted: Iterable[tuple[T, Window]]) -> Iterator[tuple[T, NDArray[np.uint8]]]:
+    """Each window's bytes, a row for each element, with the label that it came with.
+
+    Windows are read in batches, so that small tensors share a request.
+    """
+    labels: list[T] = []
+    batch: list[Window] = []
+    size = 0
+    for label, window in wanted:
+        labels.append(label)
+        batch.append(window)
+        size += window.size + 1024  # For the objects that describe it.
+        if size >= BATCH:
+            yield from zip(labels, read_windows(reader, batch), strict=True)
+            labels, batch, size = [], [], 0
+    yield from zip(labels, read_windows(reader, batch), strict=True)
+
+
+def read_windows(
+    reader: Reader, batch: Sequence[Window], into: Sequence[memoryview] = ()
+) -> list[NDArray[np.uint8]]:
+    """Each window's bytes, in new memory or in the room that `into` has for it."""
+    ranges: list[Range] = []
+    arrays, gathered = [], []
+    for at, (name, copy, region) in enumerate(batch):
+        item = ITEM_SIZE[copy.dtype]
+        # NumPy allows fewer dimensions than the format does, but a window has few that are not 1.
+        dims = [dim for dim, size in enumerate(region[1]) if size > 1]
+        array = np.ndarray((*(region[1][dim] for dim in dims), item), np.uint8, into[at] if into else None)
+        arrays.append(array.reshape(-1, item))
+        for rank, offset, piece, part in reader.checkpoint.locate(name, copy, region):
+            first, count = span(part, piece)
+            place, steps = slices(part, region), strides(piece[1])
+            target = array[tuple(place[dim] for dim in dims)]
+            if count * item == target.size and target.flags.c_contiguous:
+                room = target.reshape(-1)
+            else:
+                room = np.empty(count * item, np.uint8)
+                byte_steps = (*(steps[dim] * item for dim in dims), 1)
+                gathered.append((target, np.ndarray(target.shape, np.uint8, room, 0, byte_steps)))
+            ranges.append((rank, offset + first * item, room.data))
+    reader.read(ranges)
+    for target, source in gathered:
+        target[...] = source
+    return arrays
+
+
+def as_numbers(raw: NDArray[np.uint8], dtype: str) -> NDArray[Any] | None:
+    """The values in a window, exactly, in a type that NumPy has. `None` for a dtype that is only bits."""
+    flat = raw.reshape(-1)
+    if dtype in _NUMPY_HAS:
+        return flat.view(np.dtype(dtype).newbyteorder("<"))
+    if dtype == "bool":
+        return (flat != 0).view(np.uint8)
+    if dtype == "bfloat16":
+        return np.left_shift(flat.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+    if dtype in _COMPLEX_OF:
+        halves = as_numbers(raw, _COMPLEX_OF[dtype])
+        return None if halves is None else halves.astype(np.float32).view(np.complex64)
+    if dtype == "float4_e2m1fn_x2":
+        return _values(dtype)[np.stack([flat & 15, flat >> 4], axis=1).reshape(-1)]
+    return _values(dtype)[flat] if dtype in _SMALL_FLOATS else None
+
+
+_NUMPY_HAS = {
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+}
+_COMPLEX_OF = {"complex32": "float16", "bcomplex32": "bfloat16"}
+
+
+class _Layout(NamedTuple):
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    nans: tuple[int, ...] = ()
+    infinities: tuple[int, ...] = ()
+
+
+_SMALL_FLOATS = {
+    "float8_e4m3fn": _Layout(4, 3, 7, (0x7F, 0xFF)),
+    "float8_e4m3fnuz": _Layout(4, 3, 8, (0x80,)),
+    "float8_e5m2": _Layout(5, 2, 15, (0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF), (0x7C, 0xFC)),
+    "float8_e5m2fnuz": _Layout(5, 2, 16, (0x80,)),
+    "float8_e8m0fnu": _Layout(8, 0, 127, (0xFF,)),
+    "float4_e2m1fn_x2": _Layout(2, 1, 1),
+}
+
+
+@cache
+def _values(dtype: str) -> NDArray[np.float32]:
+    """The value of each bit pattern."""
+    exponent_bits, mantissa_bits, bias, nans, infinities = _SMALL_FLOATS[dtype]
+    code = np.arange(256)
+    exponent = (code >> mantissa_bits) % (1 << exponent_bits)
+    fraction = code % (1 << mantissa_bits) / (1 << mantissa_bits)
+    subnormal = (exponent == 0) & (mantissa_bits > 0)
+    values = np.ldexp(fraction + ~subnormal, exponent + subnormal - bias)
+    values[list(infinities)] = np.inf
+    values[code >> (exponent_bits + mantissa_bits) > 0] *= -1
+    values[list(nans)] = np.nan
+    return np.asarray(values, np.float32)
