@@ -14,7 +14,7 @@ from ckptio.errors import CheckpointError, ConfigError, listed
 from ckptio.format.names import entry_name, escape
 from ckptio.format.values import MAX_DEPTH
 from ckptio.resume import objects
-from ckptio.resume.adapters import adapt
+from ckptio.resume.adapters import StandIn, adapt
 from ckptio.resume.modules import ModuleState, Named, as_it_is
 from ckptio.resume.optimizers import OptimizerState, local
 from ckptio.resume.portable import Place, Portable
@@ -75,6 +75,9 @@ class State:
         if random:
             self._find([RANDOM], RandomState(), None)
         self._refuse_twins()
+        stand_ins = {entry.name: entry.value for entry in self.entries if entry.kind == "stand-in"}
+        for name, stand_in in stand_ins.items():
+            stand_in.introduce(name, stand_ins)
 
     def _find(self, path: list[Any], value: Any, parent: Any) -> None:
         if type(path[-1]) is not str and not (type(path[-1]) is int and abs(path[-1]) < 1 << 63):
@@ -143,6 +146,8 @@ class State:
                 value = modules[name].values
             elif kind == "optimizer":
                 value = optimizers[name]
+            elif kind == "stand-in":
+                kind, value = value.kind, value.capture(flat)
             elif isinstance(value, Portable):
                 value = Inline(value.capture(self._place(name)))
             elif access := objects.accessors(value):
@@ -191,6 +196,10 @@ class State:
                 steps.append(modules[name].plan_restore(saved))
             elif entry.kind == "optimizer":
                 steps.append(OptimizerState(value, name, known).plan_restore(saved))
+            elif entry.kind == "stand-in":
+                steps.append(value.plan_restore(saved))
+            elif entry.kind == "random" and saved.leave_random:
+                continue
             elif isinstance(value, Portable):
                 trees = ByRankTrees(checkpoint, name)
                 steps.append(value.plan_restore(self._place(name), trees, checkpoint.commit.world_size))
@@ -205,6 +214,8 @@ class State:
 
     def is_spread(self) -> bool:
         """Whether its tensors are spread over ranks, so that all of them must take part in a load."""
+        if any(entry.kind == "stand-in" for entry in self.entries):
+            return True
         targets = Targets()
         targets.add_tensors(self.tensors)
         modules, _ = self._modules(loading=False)
@@ -233,6 +244,8 @@ class State:
                 targets.encode(
                     modules[entry.name].values if entry.kind == "module" else entry.value, entry.name
                 )
+            elif entry.kind == "stand-in":
+                weights += entry.value.expected()
             elif entry.kind == "optimizer":
                 optimizer = local(entry.value)
                 for group in optimizer.param_groups:
@@ -249,7 +262,7 @@ class State:
         once |= {leaf.data_ptr(): leaf for leaf in targets.leaves if isinstance(leaf, Tensor)}
         weights += [(leaf, 1) for leaf in once.values()]
         size = sum(_share(leaf, world_size) * weight for leaf, weight in weights)
-        tensors = (leaf.tensors[0] if isinstance(leaf, Sharded) else leaf for leaf in once.values())
+        tensors = (tensor for leaf, _ in weights for _, tensor in parts(leaf))
         return size, next((tensor.device for tensor in tensors if tensor.is_cuda), None)
 
 
@@ -274,6 +287,8 @@ def _kind(value: Any) -> str:
     streaming = sys.modules.get("streaming")
     if isinstance(value, Portable):
         return value.kind
+    if isinstance(value, StandIn):
+        return "stand-in"
     if isinstance(value, nn.Module):
         return "module"
     if isinstance(value, Optimizer):

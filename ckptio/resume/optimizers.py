@@ -270,8 +270,8 @@ def _allocate(
     ):
         return live
     if like:
-        # FSDP1 pads its flat parameters, and nothing fills the padding.
-        make = torch.zeros_like if hasattr(parameter, "_param_infos") else torch.empty_like
+        # A flat parameter may be padded, and nothing fills the padding.
+        make = torch.empty_like if parameter.shape == copy.shape and parameter.ndim != 1 else torch.zeros_like
         return make(parameter.detach(), dtype=dtype)
     if is_dtensor(parameter) and len(copy.shape) == parameter.ndim > 0:
         from torch.distributed import tensor as dtensor

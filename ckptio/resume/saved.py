@@ -35,6 +35,8 @@ class Saved:
         """Buffers that differed between ranks, and are taken from the first."""
         self.group_order: dict[int, list[int]] = {}
         """By an optimizer's id: for each of its parameter groups, that group's position when it was saved."""
+        self.leave_random = False
+        """Set by an entry that finds the ranks in other roles, which the saved random streams would not suit."""
         self._cast = cast
 
     def own_keeper(self, name: str) -> int | None:

@@ -49,9 +49,15 @@ class World:
         if rank < 0:
             raise ConfigError(f"Rank {dist.get_rank()} is not in the process group that it gave to ckptio.")
         members = dist.get_process_group_ranks(group or dist.group.WORLD)  # type: ignore[arg-type]
+        return cls.meet(members, timeout, what)
+
+    @classmethod
+    def meet(cls, members: list[int], timeout: float, what: str, purpose: str = "") -> "World":
+        """Meet these global ranks. Threads that may meet at the same time give different purposes."""
         if len(members) == 1:
             return cls.alone(timeout)
-        prefix = f"ckptio/{digest(str(members).encode())}"
+        rank = members.index(dist.get_rank())
+        prefix = f"ckptio/{digest(str((members, purpose)).encode())}"
         store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         try:
             return _Meeting(store, rank, len(members), timeout, what).run()
