@@ -211,7 +211,7 @@ class Checkpointer:
             if not finished:
                 world.main.raise_alarm(f"Rank {world.rank} has stopped with {type(cause).__name__}.")
             self._schedule.close()
-            saver.commits.close(drained)
+            saver.commits.close(finished, drained)
             if world.rank == 0 and (finished or not saver.background):
                 self._run.unmark(world.job)
             if saver.background:

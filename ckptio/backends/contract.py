@@ -17,6 +17,8 @@ class Item(NamedTuple):
 
     name: str
     is_folder: bool
+    is_link: bool = False
+    """A symbolic link. Nothing is deleted through one."""
 
 
 class Stream(Protocol):

@@ -28,7 +28,9 @@ def fresh_listing(folder: str) -> list[Item]:
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
         with os.scandir(fd) as entries:
             return [
-                Item(entry.name, entry.is_dir()) for entry in entries if not _LEFTOVER.fullmatch(entry.name)
+                Item(entry.name, entry.is_dir(), entry.is_symlink())
+                for entry in entries
+                if not _LEFTOVER.fullmatch(entry.name)
             ]
     finally:
         os.close(fd)

@@ -9,6 +9,7 @@ from msgspec import Struct
 from ckptio.errors import AlreadyExistsError, NotFoundError
 from ckptio.format import names, records
 from ckptio.format.records import Commit
+from ckptio.store import attempts
 from ckptio.store.run import Run
 
 
@@ -44,7 +45,9 @@ def commit(
     """Write the index and then the commit. Repeating it for one attempt gives the same checkpoint."""
     attempt = str(draft.attempt)
     if not run.create(f"{attempt}/{names.INDEX}", draft.index):
-        raise AlreadyExistsError(f"{run.where(attempt)} already holds another index.")
+        raise AlreadyExistsError(
+            f"Step {draft.attempt.step} was not committed: `ckptio gc --force` has deleted {run.where(attempt)}."
+        )
     head, abandoned = lineage.head, set(lineage.abandoned)
     while True:
         # Create-if-absent alone would miss a rival whose commit of that number has been pruned since.
@@ -54,9 +57,13 @@ def commit(
                 return other
             if isinstance(other, Commit) and _job(other) == draft.attempt.job:
                 pass  # Ours: it landed, though its reply did not.
-            elif isinstance(other, Commit) and other.rescued and not rescued:
-                abandoned.add(sequence)  # A dead job's agent finished late. The living job goes on.
-            elif not isinstance(other, NotFoundError):
+            elif isinstance(other, Commit) and other.rescued and not rescued and sequence == head + 1:
+                # A dead job's agent finished late, and the living job goes on. But a gap before it was a
+                # living job's commit, on the strength of which that job may have swept this attempt.
+                abandoned.add(sequence)
+            elif isinstance(other, NotFoundError):
+                continue
+            else:
                 raise _rival(run, draft, sequence)
             head = sequence
         now = time.time()
@@ -77,9 +84,16 @@ def commit(
             rescued=rescued,
             imported=draft.imported,
         )
-        if run.create(names.commit_path(record.sequence), records.encode_commit(record)):
+        path = names.commit_path(record.sequence)
+        created = run.create(path, records.encode_commit(record))
+        sequences = run.sequences()
+        if created and max(sequences, default=0) > record.sequence:
+            # This job stalled after its listing, while a rival took the number and freed it again.
+            attempts.delete(run, [path])
+            raise _rival(run, draft, sequences[-1])
+        if created:
             return record
-        if record.sequence not in run.sequences():
+        if record.sequence not in sequences:
             raise _rival(run, draft, record.sequence)
 
 

@@ -13,7 +13,8 @@ from ckptio.format.records import Commit
 from ckptio.log import format_size, log
 from ckptio.store.catalog import CheckpointInfo, survey
 from ckptio.store.commit import Draft, Lineage, commit
-from ckptio.store.retention import Policy, discard, prune
+from ckptio.store.janitor import Janitor
+from ckptio.store.retention import Policy
 from ckptio.store.run import Run
 from ckptio.tensors.ranks import World
 from ckptio.tensors.worker import Worker
@@ -46,13 +47,15 @@ class Commits:
         self.channel = world.channel("commit")
         self.lineage = Lineage(max(inherited, default=0))
         self._unresumed = bool(inherited)
-        self._janitor = Worker("ckptio-retention") if world.rank == 0 else None
+        self._janitor = Janitor(run, world.job) if world.rank == 0 else None
+        self._chores = Worker("ckptio-retention") if world.rank == 0 else None
+        self._must_look, self._looking = True, False
         self._failures: dict[int, Exception] = {}
         self._reported: set[int] = set()
 
     def follow(self, lineage: Lineage) -> None:
         """The state now is that of a commit, or of none."""
-        self.lineage, self._unresumed = lineage, False
+        self.lineage, self._unresumed, self._must_look = lineage, False, True
 
     def check_start(self, step: int) -> None:
         """On rank 0, before a save. A job that forgot to resume must not prune the real run."""
@@ -66,6 +69,9 @@ class Commits:
                 )
                 self._policy = replace(self._policy, floor=self.lineage.head)
             self.follow(Lineage(self.lineage.head, tuple(found.sequence for found in ahead)))
+        if self._must_look:
+            self._must_look, self._looking = False, True
+            self._tidy(Janitor.look)
 
     def conclude(
         self, save: Pending, written: Callable[[], str], settle: Callable[[Exception | None], None]
@@ -76,6 +82,9 @@ class Commits:
         def decide(digests: list[str]) -> Commit:
             nonlocal committing
             assert save.draft is not None
+            if self._looking:  # A commit proves dead only what the janitor had seen before it.
+                self._looking = False
+                self.drain()
             committing, save.draft.blocked = True, save.blocked
             return commit(self._run, save.draft, [digests[ranks[0]] for ranks in world.nodes], self.lineage)
 
@@ -87,8 +96,8 @@ class Commits:
             settle(error)
             # After a lost rank the agents may yet commit it, and a failed commit may have landed.
             hopeless = isinstance(error, errors.AlreadyExistsError) or not committing
-            if hopeless and not isinstance(error, CoordinationError):
-                self._tidy(lambda: discard(self._run, str(save.attempt)))
+            hopeless = hopeless and not isinstance(error, CoordinationError)
+            self._tidy(lambda janitor: janitor.failed(save.attempt, hopeless))
             self.fail(save, error)
             return
         self.lineage = Lineage.after(record)
@@ -106,7 +115,7 @@ class Commits:
                     format_size(info.rate),
                 ),
             )
-        self._tidy(lambda: prune(self._run, self._policy, record))
+        self._tidy(lambda janitor: janitor.prune(self._policy, record))
         save.future.set_result(info)
 
     def snapshot_taken(self, save: Pending) -> None:
@@ -153,21 +162,24 @@ class Commits:
             self._reported.add(number)
             raise self._failures.pop(number, None) or errors.rebuild(*description)
 
-    def _tidy(self, job: Callable[[], None]) -> None:
+    def _tidy(self, job: Callable[[Janitor], None]) -> None:
         def guarded() -> None:
+            assert self._janitor is not None
             try:
-                job()
+                job(self._janitor)
             except Exception as error:
                 log.warning("Could not delete old files; the next save tries again. %s", error)
 
-        if self._janitor:
-            self._janitor.submit(guarded)
+        if self._chores:
+            self._chores.submit(guarded)
 
     def drain(self) -> None:
-        if self._janitor:
-            self._janitor.drain()
+        if self._chores:
+            self._chores.drain()
 
-    def close(self, wait: bool) -> None:
+    def close(self, finished: bool, wait: bool) -> None:
         self.channel.linger()
-        if self._janitor:
-            self._janitor.stop(wait)
+        if finished:
+            self._tidy(Janitor.finish)
+        if self._chores:
+            self._chores.stop(wait)
