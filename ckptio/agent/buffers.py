@@ -1,12 +1,19 @@
 """Staging buffers, and how much memory there is for them."""
 
+import ctypes
 import mmap
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 SUPPORTED = hasattr(os, "memfd_create")
+
+
+_HUGE_PAGE = 2 << 20
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Buffer:
@@ -17,15 +24,28 @@ class Buffer:
         self.memory = memoryview(bytearray())
         self.shared = False
         """Once the agent has mapped it, it never shrinks: reading past its end would kill the agent."""
+        self._populated = 0
 
     def would_resize(self, size: int) -> bool:
         return size > len(self.memory) or (size < len(self.memory) and not self.shared)
 
     def resize(self, size: int) -> None:
         os.ftruncate(self.fd, size)
-        # Mapping what is already there in one go is far cheaper than a fault for each page.
-        touched = len(self.memory) >= size // 2
-        self.memory = mapped(self.fd, size, mmap.PROT_WRITE, mmap.MAP_POPULATE if touched else 0)
+        self.memory, self._populated = mapped(self.fd, size, writable=True), 0
+
+    def populate(self, stop: threading.Event | None = None) -> None:
+        """Get the pages ahead of a copy, as huge pages where Linux has them (6.1 and later).
+
+        Those are several times cheaper to get and to map, and direct I/O sends them in fewer requests.
+        """
+        while self._populated < len(self.memory) and not (stop and stop.is_set()):
+            part = self.memory[self._populated : self._populated + 8 * _HUGE_PAGE]
+            for at in range(0, len(part), _HUGE_PAGE):
+                part[at] = part[at]  # Only a range that has a page already can be collapsed.
+            address, size = ctypes.c_void_p(address_of(part)), ctypes.c_size_t(len(part))
+            _libc.madvise(address, size, _MADV_COLLAPSE)
+            _libc.madvise(address, size, _MADV_POPULATE_WRITE)
+            self._populated += len(part)
 
     def close(self, discard: bool) -> None:
         """`discard` frees the pages even if forked children still hold the descriptor."""
@@ -35,11 +55,27 @@ class Buffer:
         os.close(self.fd)
 
 
-def mapped(fd: int, size: int, protection: int = 0, flags: int = 0) -> memoryview:
-    """The mapping lasts until the last view of it is gone."""
+def address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def mapped(fd: int, size: int, writable: bool = False) -> memoryview:
+    """The mapping lasts until the last view of it is gone.
+
+    Huge pages need an aligned address, which `mmap.mmap` cannot ask for. So it only reserves the room, and
+    later unmaps it, while the file is mapped over the aligned part.
+    """
     if not size:
         return memoryview(bytearray())
-    return memoryview(mmap.mmap(fd, size, mmap.MAP_SHARED | flags, mmap.PROT_READ | protection))
+    room = memoryview(mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+    memory = room[-address_of(room) % _HUGE_PAGE :][:size]
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    call = _libc.mmap
+    call.restype = ctypes.c_ssize_t
+    place = (ctypes.c_void_p(address_of(memory)), ctypes.c_size_t(size))
+    if call(*place, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, ctypes.c_long(0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return memory if writable else memory.toreadonly()
 
 
 def spare_memory() -> int:

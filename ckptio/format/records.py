@@ -111,7 +111,7 @@ class _Versioned(Struct):
 
 
 def digest(data: bytes | Raw) -> str:
-    return xxhash.xxh3_128_hexdigest(data)  # type: ignore[arg-type]
+    return xxhash.xxh3_128_hexdigest(data)
 
 
 def encode(record: object, limit: int = METADATA_LIMIT) -> bytes:

@@ -118,7 +118,9 @@ class Restorer:
                 saved.filler.run(reader)
             return list(reader.sources)
 
-        sources = channel.round(self._what, read, lambda found: sorted(set().union(*found)))
+        sources: list[str] = channel.round(
+            self._what, read, lambda found: sorted({s for each in found for s in each})
+        )
         if saved.borrowed and world.rank == 0:
             log.info(
                 "These buffers differed by rank; all ranks now have the first's: %s.", listed(saved.borrowed)

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ Range = tuple[int, int, memoryview]
 """A rank, an offset in its files, and the memory to fill from there."""
 
 _Wants = list[tuple[int, memoryview]]
+_STRAIGHT_PARTS = 12  # Up to this many parts of a block, a read for each beats one more copy.
 
 
 def copy_bytes(into: memoryview, data: memoryview) -> None:
@@ -28,6 +30,17 @@ def copy_bytes(into: memoryview, data: memoryview) -> None:
         into[:] = data
     else:  # NumPy lets other threads run meanwhile, which only pays for a large copy.
         np.frombuffer(into, np.uint8)[:] = np.frombuffer(data, np.uint8)
+
+
+def _cover(wants: _Wants, size: int) -> bool:
+    """Put the wanted parts of a block in order, and say whether they make up the block."""
+    wants.sort(key=itemgetter(0))
+    end = 0
+    for at, into in wants:
+        if at != end:
+            return False
+        end += len(into)
+    return end == size
 
 
 class Damage(NamedTuple):
@@ -89,13 +102,11 @@ class Reader:
             blocks[block].append((offset - edges[block], into))
         tasks = [task for rank, blocks in wanted.items() for task in self._tasks(rank, blocks)]
         run = self.checkpoint.run
-        in_parallel(
-            lambda task: (self._run(task), owner),
-            tasks,
-            run.backend.threads,
-            run.timeout,
-            f"Reading {self.checkpoint}",
-        )
+
+        def work(task: _Task, owner: object = owner) -> None:
+            self._run(task)
+
+        in_parallel(work, tasks, run.backend.threads, run.timeout, f"Reading {self.checkpoint}")
 
     def check(self, ranks: Iterable[int], only: Callable[[File], bool] = lambda file: True) -> list[Damage]:
         """Read these ranks' files to their ends, and give the damaged ones."""
@@ -178,21 +189,26 @@ class Reader:
 
     def _deliver(self, task: _Task, stream: Stream) -> None:
         edges = task.data.edges
-        delivered = 0
         for block, wants in enumerate(task.blocks, task.first):
             size = edges[block + 1] - edges[block]
-            straight = wants[0][1] if len(wants) == 1 and len(wants[0][1]) == size else None
-            data = stream.take(size, straight)
-            if len(data) != size:
-                raise self._damage(task, block, "is cut short")
-            if crc32.iscsi(data) != task.file.crcs[task.data.blocks[block][1]]:
-                raise self._damage(task, block, "fails its checksum")
-            if data is not straight:
-                for at, into in wants:
+            if len(wants) <= _STRAIGHT_PARTS and _cover(wants, size):
+                crc = count = 0
+                for _, into in wants:
+                    data = stream.take(len(into), into)
+                    crc, count = crc32.iscsi(data, crc), count + len(data)
+                    if data is not into:
+                        copy_bytes(into[: len(data)], data)
+            else:
+                data = stream.take(size)
+                crc, count = crc32.iscsi(data), len(data)
+                for at, into in wants if count == size else ():
                     copy_bytes(into, data[at : at + len(into)])
-            delivered += size
+            if count != size:
+                raise self._damage(task, block, "is cut short")
+            if crc != task.file.crcs[task.data.blocks[block][1]]:
+                raise self._damage(task, block, "fails its checksum")
         if self._progress:
-            self._progress(delivered)
+            self._progress(edges[task.first + len(task.blocks)] - edges[task.first])
 
     def _held(self, data: RankData, blocks: Sequence[int]) -> list[str]:
         """The tensors with bytes in any of these blocks, which are in order."""

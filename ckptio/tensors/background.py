@@ -176,7 +176,7 @@ class Background:
 
         for optimizer in optimizers:
             if id(optimizer) not in self._hooks:
-                hook = optimizer.register_step_pre_hook(torch.compiler.disable(before_step))  # type: ignore[arg-type]
+                hook = optimizer.register_step_pre_hook(torch.compiler.disable(before_step))
                 self._hooks[id(optimizer)] = (optimizer, hook)
 
     def lenders(self) -> list[str]:

@@ -138,7 +138,7 @@ class Flat(InlineEncoder):
     def array(self, value: np.ndarray[Any, Any], name: str) -> Any:
         if value.dtype.name not in DTYPES or value.dtype.kind not in "biufc" or not value.dtype.isnative:
             return super().array(value, name)
-        return self.leaf(torch.from_numpy(np.require(value, requirements="CW")), name, _NDARRAY)
+        return self.leaf(torch.from_numpy(np.require(value, requirements=["C", "W"])), name, _NDARRAY)
 
     def leaf(self, leaf: Leaf, name: str, tag: list[str]) -> list[str]:
         self.names.append(name)

@@ -155,13 +155,13 @@ class Planner:
                 for region in regions:
                     if 0 not in region[1]:
                         holders.setdefault(region, []).append(rank)
-            if not tiles(list(holders), whole(shape)) and prod(shape):
+            if not tiles(list(holders), whole(shape)) and 0 not in shape:
                 raise StateMismatchError(
                     f"Cannot save {name!r}: its shards on ranks {listed(ranks)} do not add up to its shape "
                     f"{shape}. Every rank that holds a part of it must have it in `state`, and be in the "
                     "checkpointer's process group."
                 )
-            replicas = tuple(min(holders.values(), key=len, default=ranks[:1]))
+            replicas = tuple(sorted(holders.values(), key=len)[0] if holders else ranks[:1])
             loads = self._loads.setdefault(replicas, [(0, replica) for replica in range(len(replicas))])
             proof = self._proofs.setdefault(tuple(ranks), len(self._proofs)) if len(teams) > 1 else -1
             values.append(_Value(dtype, shape, ranks, list(holders.items()), proof, loads))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from ckptio.errors import ConfigError, CoordinationError
 from ckptio.format.records import digest
@@ -48,7 +49,7 @@ class World:
         rank = dist.get_rank(group)
         if rank < 0:
             raise ConfigError(f"Rank {dist.get_rank()} is not in the process group that it gave to ckptio.")
-        members = dist.get_process_group_ranks(group or dist.group.WORLD)  # type: ignore[arg-type]
+        members = dist.get_process_group_ranks(group or dist.group.WORLD)
         return cls.meet(members, timeout, what)
 
     @classmethod
@@ -58,7 +59,7 @@ class World:
             return cls.alone(timeout)
         rank = members.index(dist.get_rank())
         prefix = f"ckptio/{digest(str((members, purpose)).encode())}"
-        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
         try:
             return _Meeting(store, rank, len(members), timeout, what).run()
         except RuntimeError as error:
@@ -101,7 +102,7 @@ class _Meeting:
                 nodes.setdefault(host, []).append(rank)
             return list(nodes.values())
 
-        store = dist.PrefixStore(job, self.store)
+        store = PrefixStore(job, self.store)
         channel = Channel(store, "meet", self.rank, range(self.size), self.timeout)
         channel.watch = watch
         return World(store, job, self.rank, channel.round(self.what, _host, seat), self.timeout)

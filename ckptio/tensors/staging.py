@@ -1,17 +1,15 @@
 """Copy a rank's stream into the buffers that its agent reads."""
 
-import ctypes
 import os
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ckptio.agent.buffers import Buffer
+from ckptio.agent.buffers import Buffer, address_of
 from ckptio.errors import StorageError
 from ckptio.log import format_size, log
 from ckptio.store.threads import in_parallel
@@ -26,7 +24,7 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def _holders(tensor: Tensor) -> tuple[int, int]:
-    return torch._C._storage_Use_Count(storage_id(tensor)), tensor._use_count()
+    return torch._C._storage_Use_Count(storage_id(tensor)), tensor._use_count()  # type: ignore[attr-defined]
 
 
 @cache
@@ -54,16 +52,16 @@ class Staging:
     def prepare(self, slots: int, size: int, device: torch.device | None, stop: threading.Event) -> None:
         """Touch the pages ahead of the first save: a copy into new memory is ten times slower."""
         for slot in range(slots):
-            pages = np.frombuffer(self._reserve(slot, size), np.uint8)[::4096]
-            for start in range(0, len(pages), 2048):
-                if stop.is_set():
-                    return
-                pages[start : start + 2048] = 0
+            self._reserve(slot, size).populate(stop)
+            if stop.is_set():
+                return
             self._pin(slot, device)
 
     def copy(self, stream: Stream, slot: int, deferrable: Collection[int]) -> Callable[[], None] | None:
         """Copy the stream into a buffer, but for what can safely wait. Returns what copies that."""
-        memory = self._reserve(slot, stream.size)
+        buffer = self._reserve(slot, stream.size)
+        buffer.populate()
+        memory = buffer.memory
         on_gpu = [device for device in stream.devices() if device.type == "cuda"]
         self._pin(slot, on_gpu[0] if on_gpu else None)
         if len(on_gpu) < len(stream.devices()):
@@ -125,7 +123,7 @@ class Staging:
             for side in sides:
                 side.synchronize()
 
-    def _reserve(self, slot: int, size: int) -> memoryview:
+    def _reserve(self, slot: int, size: int) -> Buffer:
         try:
             while len(self.buffers) <= slot:
                 self.buffers.append(Buffer())
@@ -136,13 +134,13 @@ class Staging:
             raise StorageError(
                 f"Cannot make a staging buffer of {format_size(size)}: {error.strerror}."
             ) from error
-        return self.buffers[slot].memory
+        return self.buffers[slot]
 
     def _pin(self, slot: int, device: torch.device | None) -> None:
         memory = self.buffers[slot].memory
         if device is None or slot in self._pinned or not memory:
             return
-        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        address = address_of(memory)
         with torch.cuda.device(device):
             if int(torch.cuda.cudart().cudaHostRegister(address, len(memory), 0)):
                 address = 0
