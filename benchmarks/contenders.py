@@ -1,0 +1,204 @@
+"""ckptio and its peers, each with its best settings. Saves are durable; loads fill the live tensors."""
+
+import logging
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+
+import ckptio
+from benchmarks.measure import make_durable
+from ckptio.backends.buffers import aligned
+
+logging.getLogger("ckptio").setLevel(logging.WARNING)
+warnings.filterwarnings("ignore", module="torch")
+
+
+class Contender:
+    def __init__(self, base, workload):
+        self.base, self.workload, self.path = str(base), workload, None
+
+    def next_path(self, step):
+        self.path = f"{self.base}/{step}"
+        return self.path
+
+    def fill(self, loaded):
+        tensors = self.workload.tensors
+        torch._foreach_copy_(list(tensors.values()), [loaded[name] for name in tensors])
+
+    def close(self):
+        pass
+
+
+class Ckptio(Contender):
+    """Default settings."""
+
+    def __init__(self, base, workload, **options):
+        super().__init__(base, workload)
+        self.path = self.base
+        self.checkpointer = ckptio.Checkpointer(self.path, workload.state, **options)
+        self.checkpointer.resume()
+
+    def save(self, step):
+        self.checkpointer.save(step).result()
+
+    def load(self):
+        ckptio.load(self.path, self.workload.state)
+
+    def close(self):
+        self.checkpointer.close()
+
+
+class CkptioBlocking(Ckptio):
+    """Saves without the agent; loads by starting a Checkpointer and resuming."""
+
+    def __init__(self, base, workload):
+        super().__init__(base, workload, background=False)
+
+    def load(self):
+        with ckptio.Checkpointer(self.path, self.workload.state, background=False) as checkpointer:
+            checkpointer.resume()
+
+
+class TorchSave(Contender):
+    def save(self, step):
+        torch.serialization.set_crc32_options(False)
+        torch.save(self.workload.tensors, self.next_path(step))
+        make_durable(self.path)
+
+    def load(self):
+        self.fill(torch.load(self.path, mmap=True, weights_only=True))
+
+
+class Safetensors(Contender):
+    def save(self, step):
+        tensors = {name: tensor.contiguous() for name, tensor in self.workload.tensors.items()}
+        safetensors.torch.save_file(tensors, self.next_path(step))
+        make_durable(self.path)
+
+    def load(self):
+        self.fill(safetensors.torch.load_file(self.path))
+
+
+class Dcp(Contender):
+    def save(self, step):
+        writer = dcp.FileSystemWriter(self.next_path(step), thread_count=4)
+        dcp.save(self.workload.tensors, storage_writer=writer)
+
+    def load(self):
+        dcp.load(self.workload.tensors, checkpoint_id=self.path)
+
+
+class TorchSnapshot(Contender):
+    def save(self, step):
+        import torchsnapshot
+
+        torchsnapshot.Snapshot.take(
+            self.next_path(step), {"all": torchsnapshot.StateDict(self.workload.tensors)}
+        )
+        make_durable(self.path)
+
+    def load(self):
+        import torchsnapshot
+
+        torchsnapshot.Snapshot(self.path).restore({"all": torchsnapshot.StateDict(self.workload.tensors)})
+
+
+def meta_manager(saver_config):
+    from torch_checkpointing import CheckpointManager
+    from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+    storage = LocalFileSystemStorageConfig(use_direct_io=False)
+    return CheckpointManager.Config(save=saver_config, storage_config=storage).build()
+
+
+class TorchCheckpointing(Contender):
+    def __init__(self, base, workload):
+        from torch_checkpointing.config import SyncCheckpointSaverConfig
+
+        super().__init__(base, workload)
+        self.manager = meta_manager(SyncCheckpointSaverConfig())
+
+    def save(self, step):
+        self.manager.save(self.next_path(step), {"all": self.workload.tensors})
+        make_durable(self.path)
+
+    def load(self):
+        self.manager.load(self.path, {"all": self.workload.tensors})
+
+    def close(self):
+        self.manager.close()
+
+
+class S3Connector(Contender):
+    def _connect(self, storage):
+        from s3torchconnector import S3ClientConfig
+        from s3torchconnector._s3client import S3Client
+
+        config = S3ClientConfig(force_path_style=True)
+        endpoint = os.environ["AWS_ENDPOINT_URL"]
+        storage.fs._client = S3Client(os.environ["AWS_REGION"], endpoint=endpoint, s3client_config=config)
+        return storage
+
+    def save(self, step):
+        from s3torchconnector.dcp import S3StorageWriter
+
+        writer = S3StorageWriter(os.environ["AWS_REGION"], self.next_path(step), thread_count=4)
+        dcp.save(self.workload.tensors, storage_writer=self._connect(writer))
+
+    def load(self):
+        from s3torchconnector.dcp import S3StorageReader
+
+        reader = S3StorageReader(os.environ["AWS_REGION"], self.path)
+        dcp.load(self.workload.tensors, storage_reader=self._connect(reader))
+
+
+class Raw(Contender):
+    """What the disk allows: as many bytes by direct I/O on 8 threads, with no copy, checksum or metadata."""
+
+    CHUNK = 4 << 20
+
+    def __init__(self, base, workload):
+        super().__init__(base, workload)
+        self.size = -(-workload.size // 8 // 4096) * 4096
+        self.rooms = [aligned(self.CHUNK) for _ in range(8)]
+        for room in self.rooms:
+            room[:] = os.urandom(self.CHUNK)
+
+    def _each(self, flags, move):
+        def work(number):
+            fd = os.open(f"{self.path}/{number}", flags | os.O_DIRECT)
+            for at in range(0, self.size, self.CHUNK):
+                move(fd, [self.rooms[number][: self.size - at]], at)
+            os.fsync(fd)
+            os.close(fd)
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(work, range(8)))
+
+    def save(self, step):
+        os.mkdir(self.next_path(step))
+        self._each(os.O_WRONLY | os.O_CREAT, os.pwritev)
+
+    def load(self):
+        self._each(os.O_RDONLY, os.preadv)
+
+
+ON_DISK = {
+    "ckptio": Ckptio,
+    "ckptio, no agent, resume()": CkptioBlocking,
+    "raw": Raw,
+    "safetensors": Safetensors,
+    "torch.save": TorchSave,
+    "DCP": Dcp,
+    "TorchSnapshot": TorchSnapshot,
+    "torch-checkpointing": TorchCheckpointing,
+}
+ON_S3 = {
+    "ckptio": Ckptio,
+    "ckptio, no agent, resume()": CkptioBlocking,
+    "DCP + s3torchconnector": S3Connector,
+}

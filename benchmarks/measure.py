@@ -1,0 +1,98 @@
+"""Clocks, caches and tables that the benchmarks share."""
+
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@contextmanager
+def scratch(parent=None):
+    """A folder on the checkout's disk: /tmp is often memory."""
+    parent = Path(parent or ROOT / "runs")
+    parent.mkdir(exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="bench-", dir=parent))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def files(path):
+    path = Path(path)
+    return [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
+
+
+def make_durable(path):
+    for file in [*files(path), Path(path).parent]:
+        fd = os.open(file, os.O_RDONLY)
+        os.fsync(fd)
+        os.close(fd)
+
+
+def evict(path):
+    for file in files(path):
+        fd = os.open(file, os.O_RDONLY)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(fd)
+
+
+def warm(path):
+    room = bytearray(4 << 20)
+    for file in files(path):
+        with open(file, "rb", buffering=0) as stream:
+            while stream.readinto(room):
+                pass
+
+
+def client_cpu():
+    """Seconds of CPU that this process and its agents have used."""
+    agents = [child for child in psutil.Process().children() if "ckptio.agent" in child.cmdline()]
+    return time.process_time() + sum(sum(agent.cpu_times()[:2]) for agent in agents)
+
+
+def timed(work):
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+class Results:
+    """Samples by row and contender, shown as medians."""
+
+    def __init__(self, title):
+        self.title, self.rows = title, {}
+
+    def add(self, row, contender, seconds):
+        self.rows.setdefault(row, {}).setdefault(contender, []).append(seconds)
+
+    def median(self, row, contender):
+        return statistics.median(self.rows[row][contender])
+
+    def show(self, targets=None):
+        """`targets` gives, for a row, how many times as fast as the best peer ckptio should be."""
+        print(f"\n{self.title}")
+        for row, samples in self.rows.items():
+            medians = {name: self.median(row, name) for name in samples}
+            print(f"  {row}")
+            for name, seconds in sorted(medians.items(), key=lambda pair: pair[1]):
+                print(
+                    f"    {name:34}{seconds:9.4f} s   ({min(samples[name]):.4f} to {max(samples[name]):.4f})"
+                )
+            peers = {name: s for name, s in medians.items() if not name.startswith(("ckptio", "raw"))}
+            if peers and "ckptio" in medians:
+                best = min(peers, key=peers.get)
+                ratio, target = peers[best] / max(medians["ckptio"], 1e-9), (targets or {}).get(row)
+                line = f"    => {ratio:.2f}x {best}"
+                if target:
+                    line += f"; the target of {target:g}x is {'met' if ratio >= target else 'MISSED'}"
+                if "raw" in medians:
+                    line += f"; {medians['raw'] / medians['ckptio']:.0%} of the raw rate"
+                print(line, flush=True)

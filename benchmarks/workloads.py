@@ -1,0 +1,83 @@
+"""The states that the benchmarks save and load."""
+
+import torch
+
+
+class Workload:
+    """`state` is what ckptio gets. `tensors` is the same data as the flat dict that peers are fastest with."""
+
+    def __init__(self, tensors=None, model=None, optimizer=None):
+        self.model, self.optimizer, self._tensors = model, optimizer, tensors
+        self.state = {"model": model, "optimizer": optimizer} if model else {"tensors": tensors}
+
+    @property
+    def tensors(self):
+        if self._tensors is not None:
+            return self._tensors
+        found = {}
+        for name, parameter in self.model.named_parameters():
+            found[name] = parameter.detach()
+            found.update({f"{name}.{key}": value for key, value in self.optimizer.state[parameter].items()})
+        return found
+
+    @property
+    def size(self):
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def change(self):
+        torch._foreach_add_(list(self.tensors.values()), 1)
+
+    def erase(self):
+        torch._foreach_zero_(list(self.tensors.values()))
+
+    def fingerprint(self):
+        integers = {2: torch.int16, 4: torch.int32}
+        views = (tensor.view(integers[tensor.element_size()]) for tensor in self.tensors.values())
+        return [int(view.sum(dtype=torch.int32)) for view in views]
+
+
+def noise(*shape, dtype=torch.float32, device="cpu"):
+    """Random values, drawn once for a block and repeated: drawing gigabytes would take longer than saving."""
+    count = torch.Size(shape).numel()
+    block = torch.randn(min(count, 1_000_003), device=device).to(dtype)
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    for part in tensor.view(-1).split(len(block)):
+        part.copy_(block[: len(part)])
+    return tensor
+
+
+def gpt2_model(device="cpu"):
+    from transformers import GPT2Config, GPT2Model
+
+    with torch.device("meta"):
+        model = GPT2Model(GPT2Config())
+    model.to_empty(device=device)
+    for parameter in model.parameters():
+        parameter.detach().copy_(noise(*parameter.shape, device=device) / 50)
+    for buffer in model.buffers():
+        buffer.fill_(1)
+    return model
+
+
+def with_adamw(model):
+    optimizer = torch.optim.AdamW(model.parameters(), fused=next(model.parameters()).is_cpu)
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach().clone()
+    optimizer.step()
+    return Workload(model=model, optimizer=optimizer)
+
+
+def _many(count, elements):
+    block = noise(count, elements)
+    return Workload({f"layer{number}.weight": row.clone() for number, row in enumerate(block)})
+
+
+WORKLOADS = {
+    "large": lambda: with_adamw(gpt2_model()),
+    "many": lambda: _many(20_000, 4096),
+    "tiny": lambda: _many(16, 16_384),
+    "swarm": lambda: _many(100_000, 256),
+    "giant": lambda: Workload({"table": noise(1_000_000, 1000)}),
+    "bfloat16": lambda: Workload({f"w{n}": noise(2048, 5461, dtype=torch.bfloat16) for n in range(40)}),
+    "transposed": lambda: Workload({f"w{n}": noise(1536, 4000).t() for n in range(24)}),
+}
