@@ -5,11 +5,15 @@ from typing import Annotated
 
 import typer
 
+from ckptio.backends.contract import Item
 from ckptio.config import Config, read_yaml
-from ckptio.errors import ConfigError
-from ckptio.store.catalog import find
+from ckptio.errors import ConfigError, NotFoundError, listed
+from ckptio.format.names import JOBS
+from ckptio.format.records import Commit
+from ckptio.store.catalog import find, nothing_at
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.run import Run
+from ckptio.store.stock import Stock
 
 Target = Annotated[
     str, typer.Argument(metavar="RUN", help="The run's path or URL, or its YAML file.", show_default=False)
@@ -18,6 +22,13 @@ Step = Annotated[
     int | None,
     typer.Option("--step", "-s", min=0, metavar="N", help="The checkpoint of this step, not the newest."),
 ]
+Steps = Annotated[
+    list[int] | None,
+    typer.Option(
+        "--step", "-s", min=0, metavar="N", help="Only the checkpoint of this step. May be repeated."
+    ),
+]
+Newest = Annotated[bool, typer.Option("--newest", help="Only the newest checkpoint.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -48,3 +59,33 @@ def open_checkpoint(target: str, step: int | None) -> Checkpoint:
     """The newest checkpoint, or the newest of `step`."""
     run = open_run(target)
     return Checkpoint(run, find(run, step))
+
+
+def take_stock(run: Run) -> Stock:
+    """Raises if nothing shows that a job ever used the URL, which is then most likely mistyped."""
+    stock = Stock.of(run)
+    listing = stock.listing
+    if not (listing.sequences or listing.attempts or listing.jobs or Item(JOBS, True) in run.items()):
+        raise nothing_at(run)
+    return stock
+
+
+def choose(run: Run, stock: Stock, steps: list[int] | None, newest: bool) -> tuple[list[Commit], list[int]]:
+    """The commits that `--step` and `--newest` ask for, or else all; and the damaged ones that may be meant."""
+    commits = list(stock.commits.values())
+    if not stock.listing.sequences:
+        raise nothing_at(run)
+    if not (steps or newest):
+        return commits, list(stock.damaged)
+    by_step = {commit.step: commit for commit in commits}
+    lacking = [step for step in steps or () if step not in by_step]
+    if lacking and not stock.damaged:
+        raise NotFoundError(
+            f"{run.url} has no checkpoint of step {lacking[0]}. The newest steps are "
+            f"{listed(sorted(by_step, reverse=True))}."
+        )
+    wanted = {by_step[step].sequence for step in steps or () if step in by_step}
+    if newest:
+        wanted.add(stock.listing.head)
+    damaged = [sequence for sequence in stock.damaged if lacking or sequence in wanted]
+    return [commit for commit in commits if commit.sequence in wanted], damaged

@@ -3,7 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from math import isfinite
 from typing import NamedTuple, TextIO
@@ -35,23 +36,28 @@ def say(*parts: Part) -> None:
 
 def note(*parts: Part) -> None:
     """Print one line that is not part of the result, to stderr."""
-    sys.stdout.flush()
     _write(sys.stderr, [parts])
 
 
-def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[Part]], align: str = "") -> None:
+def print_table(
+    header: Sequence[str] | None, rows: Iterable[Sequence[Part]], align: str = "", indent: int = 0
+) -> None:
     """Print rows in columns. `align` has `<` or `>` for each column; the default is left.
 
-    No cell is cut or wrapped, so a row is one line for `grep`.
+    No cell is cut or wrapped, so a row is one line for `grep`. The last cell of a short row may run on.
     """
     lines = [[Styled(title, "bold") for title in header], *rows] if header else list(rows)
     sizes = [[cell_len(printable(_text(cell))) for cell in line] for line in lines]
-    widths = [max(column) for column in zip(*sizes, strict=True)]
+    widths = [0] * max(map(len, lines), default=0)
+    for line_sizes in sizes:
+        runs_on = len(line_sizes) < len(widths)
+        for at, size in enumerate(line_sizes[:-1] if runs_on else line_sizes):
+            widths[at] = max(widths[at], size)
     padded = []
     for line, line_sizes in zip(lines, sizes, strict=True):
-        parts: list[Part] = []
-        for at, (cell, size, width) in enumerate(zip(line, line_sizes, widths, strict=True)):
-            if width:
+        parts: list[Part] = [" " * indent]
+        for at, (cell, size, width) in enumerate(zip(line, line_sizes, widths, strict=False)):
+            if width or size:
                 gap = " " * (width - size)
                 parts += (gap, cell, "  ") if align[at : at + 1] == ">" else (cell, gap, "  ")
         while parts and not _text(parts[-1]).strip(" "):
@@ -60,9 +66,42 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[Part]], al
     _write(sys.stdout, padded)
 
 
+def tree_marks() -> tuple[str, str, str]:
+    """A branch, the last branch, and the stem that passes a branch's children."""
+    return ("├─ ", "└─ ", "│  ") if (sys.stdout.encoding or "").lower() == "utf-8" else ("|- ", "`- ", "|  ")
+
+
+def ask(question: str) -> bool:
+    """Only "y" and "yes" agree."""
+    print(printable(question), "[y/N]", end=" ", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+@contextmanager
+def working(what: str) -> Iterator[None]:
+    """Show on a terminal that work of unknown length goes on."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        bar.add_task(printable(what), total=None)
+        yield
+
+
 def print_json(value: object) -> None:
     """Print strict JSON in ASCII. Numbers that JSON lacks become `"nan"`, `"inf"` and `"-inf"`."""
     sys.stdout.write(json.dumps(_strict(value), indent=2, default=str) + "\n")
+    sys.stdout.flush()
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
@@ -97,6 +136,7 @@ def _write(stream: TextIO, lines: Iterable[Sequence[Part]]) -> None:
     text = "".join("".join(_render(part, colour) for part in line) + "\n" for line in lines)
     encoding = stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()  # Long work reports as it goes, also into a pipe.
 
 
 def _render(part: Part, colour: bool) -> str:

@@ -64,12 +64,14 @@ def read_windows(
 ) -> list[NDArray[np.uint8]]:
     """Each window's bytes, in new memory or in the room that `into` has for it."""
     ranges: list[Range] = []
-    arrays, gathered = [], []
+    arrays = []
+    gathered: list[tuple[NDArray[np.uint8], NDArray[np.uint8]]] = []
     for at, (name, copy, region) in enumerate(batch):
         item = ITEM_SIZE[copy.dtype]
         # NumPy allows fewer dimensions than the format does, but a window has few that are not 1.
         dims = [dim for dim, size in enumerate(region[1]) if size > 1]
-        array = np.ndarray((*(region[1][dim] for dim in dims), item), np.uint8, into[at] if into else None)
+        shape = (*(region[1][dim] for dim in dims), item)
+        array: NDArray[np.uint8] = np.ndarray(shape, np.uint8, into[at] if into else None)
         arrays.append(array.reshape(-1, item))
         for rank, offset, piece, part in reader.checkpoint.locate(name, copy, region):
             first, count = span(part, piece)
@@ -94,15 +96,15 @@ def as_numbers(raw: NDArray[np.uint8], dtype: str) -> NDArray[Any] | None:
     if dtype in _NUMPY_HAS:
         return flat.view(np.dtype(dtype).newbyteorder("<"))
     if dtype == "bool":
-        return (flat != 0).view(np.uint8)
+        return flat.astype(np.bool_).view(np.uint8)
     if dtype == "bfloat16":
-        return np.left_shift(flat.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+        return (flat.view("<u2").astype(np.uint32) << 16).view(np.float32)
     if dtype in _COMPLEX_OF:
         halves = as_numbers(raw, _COMPLEX_OF[dtype])
         return None if halves is None else halves.astype(np.float32).view(np.complex64)
     if dtype == "float4_e2m1fn_x2":
-        return _values(dtype)[np.stack([flat & 15, flat >> 4], axis=1).reshape(-1)]
-    return _values(dtype)[flat] if dtype in _SMALL_FLOATS else None
+        flat = np.stack([flat & 15, flat >> 4], axis=1).reshape(-1)
+    return _values(dtype).take(flat) if dtype in _SMALL_FLOATS else None
 
 
 _NUMPY_HAS = {

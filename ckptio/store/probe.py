@@ -1,0 +1,145 @@
+"""Try out a storage with all that a run needs of it, in a folder of our own that is deleted afterwards."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from fastcrc import crc32
+
+from ckptio.backends.buffers import aligned
+from ckptio.errors import NotFoundError, StorageError
+from ckptio.format.records import BLOCK
+from ckptio.log import format_size
+from ckptio.store import attempts
+from ckptio.store.run import Run
+from ckptio.store.threads import in_parallel, within
+
+_CHUNK = 4 * BLOCK
+_RIVALS = 8
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: str
+    """`ok`, `warning` or `failed`."""
+    detail: str
+    seconds: float | None = None
+    rate: float | None = None
+    """Bytes per second."""
+
+
+class Probe:
+    def __init__(self, run: Run, size: int, progress: Callable[[int], None]) -> None:
+        """`size` bytes are written and read, rounded up to whole MiB for each thread."""
+        self._run, self._progress = run, progress
+        self._folder = f".ckptio-doctor-{os.urandom(6).hex()}"
+        count = min(run.backend.threads, -(-size // BLOCK))
+        self._files = [f"{self._folder}/{number}.data" for number in range(count)]
+        self._file_size = -(-size // (count * BLOCK)) * BLOCK if count else 0
+        self._noise = aligned(_CHUNK)
+        self._noise[:] = os.urandom(_CHUNK)
+
+    def run(self) -> list[Finding]:
+        """Stops at the first failure, since each check builds on those before."""
+        url = Path(self._run.url)
+        new_folders = [path for path in (url, *url.parents) if url.is_absolute() and not os.path.exists(path)]
+        checks = {"list": self._list, "create": self._create, "atomic create": self._race}
+        if self._files:
+            checks |= {"write": self._write, "read": self._read}
+        findings: list[Finding] = []
+        try:
+            for name, check in checks.items():
+                findings += _tried(name, check)
+                if findings[-1].status == "failed":
+                    break
+        finally:
+            reachable = any(found.status == "ok" for found in findings)
+            deletion = _tried("delete", self._delete) if reachable else []
+            for path in new_folders:
+                with suppress(OSError):
+                    path.rmdir()
+        # With nothing written, deleting has shown nothing.
+        return findings + deletion if len(findings) > 2 else findings
+
+    def _list(self) -> Iterator[Finding]:
+        self._run.sequences()  # The first call also connects.
+        seconds = _timed(self._run.sequences)
+        yield Finding("list", "ok", f"{seconds * 1000:.1f} ms", seconds)
+
+    def _create(self) -> Iterator[Finding]:
+        run, path = self._run, f"{self._folder}/first"
+        seconds = _timed(lambda: run.create(path, b"first"))
+        if "first" not in [item.name for item in run.items(self._folder)]:
+            raise StorageError("A file that was just written is not in the listing.")
+        if run.create(path, b"second") or run.get(path, 100) != b"first":
+            raise StorageError("A file was replaced, though it was to be created only if absent.")
+        yield Finding("create", "ok", f"{seconds * 1000:.1f} ms; listed at once, and never replaced", seconds)
+
+    def _race(self) -> Iterator[Finding]:
+        run, path = self._run, f"{self._folder}/contested"
+        contents = [str(rival).encode() for rival in range(_RIVALS)]
+        won = in_parallel(
+            partial(run.backend.create, path), contents, _RIVALS, run.timeout, "Creating a file"
+        )
+        caveats = within(run.timeout, f"Probing {run.url}", run.backend.caveats)
+        status = "ok" if sum(won) == 1 else "warning" if caveats else "failed"
+        yield Finding("atomic create", status, f"{sum(won)} of {_RIVALS} simultaneous writers won")
+        yield from (Finding("promise", "warning", caveat) for caveat in caveats)
+
+    def _write(self) -> Iterator[Finding]:
+        def chunks() -> Iterator[memoryview]:
+            for start in range(0, self._file_size, _CHUNK):
+                yield (chunk := self._noise[: self._file_size - start])
+                self._progress(len(chunk))
+
+        yield self._speed("write", lambda path: self._run.backend.write(path, self._file_size, chunks))
+
+    def _read(self) -> Iterator[Finding]:
+        def read(path: str) -> None:
+            with self._run.backend.open(path, 0, self._file_size) as stream:
+                for start in range(0, self._file_size, _CHUNK):
+                    expected = self._noise[: self._file_size - start]
+                    if crc32.iscsi(stream.take(len(expected))) != crcs[len(expected)]:
+                        raise StorageError(f"{self._run.where(path)} does not hold what was written.")
+                    self._progress(len(expected))
+
+        crcs = {size: crc32.iscsi(self._noise[:size]) for size in (_CHUNK, self._file_size % _CHUNK)}
+        yield self._speed("read", read)
+
+    def _speed(self, name: str, work: Callable[[str], None]) -> Finding:
+        run, size = self._run, self._file_size * len(self._files)
+        seconds = _timed(
+            lambda: in_parallel(work, self._files, len(self._files), run.timeout, f"Probing {run.url}")
+        )
+        return Finding(
+            name, "ok", f"{format_size(size / seconds)}/s over {format_size(size)}", seconds, size / seconds
+        )
+
+    def _delete(self) -> Iterator[Finding]:
+        run, folder = self._run, self._folder
+        try:
+            attempts.delete(run, [f"{folder}/{item.name}" for item in run.items(folder)])
+            within(run.timeout, f"Deleting {run.where(folder)}", lambda: run.backend.delete_folder(folder))
+            if run.items(folder):
+                raise StorageError("Deleted files are still listed.")
+        except StorageError as error:
+            raise StorageError(f"{error} Retention will fail. Remove {run.where(folder)} yourself.") from None
+        yield Finding("delete", "ok", "")
+
+
+def _tried(name: str, check: Callable[[], Iterator[Finding]]) -> list[Finding]:
+    try:
+        return list(check())
+    except (StorageError, NotFoundError) as error:
+        return [Finding(name, "failed", str(error))]
+
+
+def _timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
