@@ -4,6 +4,7 @@ import ctypes
 import os
 import pickle
 import select
+import shutil
 import socket
 import subprocess
 import sys
@@ -20,8 +21,9 @@ MOUNTS = {"4.2": "/run/nfs/4.2", "3": "/run/nfs/3"}
 def run(*command):
     """Run a program of the unpacked packages, or else the busybox command of that name."""
     libraries = f"{TOOLS}/usr/lib/x86_64-linux-gnu:{TOOLS}/lib/x86_64-linux-gnu"
-    program = next(TOOLS.glob(f"**/sbin/{command[0]}"), None)
-    words = [program, *command[1:]] if program else [next(TOOLS.glob("**/bin/busybox")), *command]
+    path = ":".join(f"{TOOLS}/{folder}" for folder in ("sbin", "usr/sbin", "bin", "usr/bin"))
+    program = shutil.which(command[0], path=path)
+    words = [program, *command[1:]] if program else [shutil.which("busybox", path=path), *command]
     subprocess.run(words, check=True, env={"LD_LIBRARY_PATH": libraries})
 
 
@@ -61,9 +63,13 @@ def load_modules(*names):
 
 
 def serve_nfs():
-    load_modules("nfsd")
+    load_modules("nfsd", "loop")
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")  # The clients reach each other through here.
-    mount("ext4", EXPORT, "/dev/ubda")
+    # The disk lies in the guest's memory, so that a busy disk on the host cannot stall an fsync.
+    run("truncate", "-s", "700M", "/run/disk")
+    run("mkfs.ext4", "-q", "-b", "4096", "/run/disk")
+    run("losetup", "/dev/loop0", "/run/disk")
+    mount("ext4", EXPORT, "/dev/loop0")
     mount("nfsd", "/proc/fs/nfsd")
     mount("tmpfs", "/var/lib")
     mount("rpc_pipefs", "/var/lib/nfs/rpc_pipefs")

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parents[2] / ".tools" / "nfs"
-PACKAGES = ["user-mode-linux", "nfs-kernel-server", "nfs-common", "rpcbind", "busybox-static"]
+PACKAGES = ["user-mode-linux", "nfs-kernel-server", "nfs-common", "rpcbind", "busybox-static", "e2fsprogs"]
 
 
 class Unavailable(Exception):

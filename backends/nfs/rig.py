@@ -31,7 +31,7 @@ _MEMORY_MIB = 1536
 class Machine:
     """A guest. A call takes a function that the guest can import, and keeps its state for the next."""
 
-    def __init__(self, name, address, cables, folder, *extra):
+    def __init__(self, name, address, cables, folder):
         self.name, self.address = name, address
         self._log = folder / f"{name}.log"
         self._line, theirs = socket.socketpair()
@@ -46,7 +46,6 @@ class Machine:
                 f"vec{number}:transport=fd,fd={cable.fileno()},mtu=32000,gro=1"
                 for number, cable in enumerate(cables)
             ),
-            *extra,
             f'init="{sys.executable}"',
             "--",
             f'"{guest.__file__}"',
@@ -105,16 +104,6 @@ def together(machines, function, *args):
     return [machine.finish() for machine in machines]
 
 
-def _new_disk(path):
-    mkfs = shutil.which("mkfs.ext4", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
-    if not mkfs:
-        raise Unavailable("mkfs.ext4 is missing")
-    with path.open("wb") as disk:
-        disk.truncate(4 << 30)
-    subprocess.run([mkfs, "-q", path], check=True)
-    return path
-
-
 @contextlib.contextmanager
 def nfs_rig(clients=2):
     """Boot a server and the clients, which get its one export at both `MOUNTS`. Gives the clients."""
@@ -128,9 +117,7 @@ def nfs_rig(clients=2):
         def boot(*args):
             return stack.enter_context(contextlib.closing(Machine(*args)))
 
-        server = boot(
-            "server", SERVER, [near for near, _ in cables], folder, f"ubd0={_new_disk(folder / 'disk')}"
-        )
+        server = boot("server", SERVER, [near for near, _ in cables], folder)
         machines = [boot(f"client{n}", f"10.0.0.{n + 2}", [far], folder) for n, (_, far) in enumerate(cables)]
         try:
             for machine in (server, *machines):

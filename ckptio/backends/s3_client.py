@@ -147,6 +147,8 @@ class Client:
         self._region: str | None = None
         self._endpoint = "S3"
         self._proven = False  # Whether endpoint and credentials have ever worked.
+        self.trust_endpoint = False
+        """Set it to wait out an outage even before the endpoint has ever answered."""
         self._tries = threading.local()
         # By process id. A forked child makes its own, and never touches its parent's locks and sockets.
         self._processes: dict[int, _Process] = {}
@@ -167,7 +169,9 @@ class Client:
         started = time.monotonic()
 
         def left() -> float:
-            doubtful = not self._proven and (not fault.status or fault.code in _EXPIRED_CODES)
+            doubtful = not self._proven and (
+                fault.code in _EXPIRED_CODES or not (fault.status or self.trust_endpoint)
+            )
             patience = min(self._timeout, FIRST_CONTACT) if doubtful else self._timeout
             return started + patience - time.monotonic()
 
@@ -253,11 +257,12 @@ class Client:
         """The body of a reply that holds no file."""
         try:
             with network():
-                if not reuse:
-                    # The server may still be waiting for the request's body, so the pool must not get
-                    # the connection back alive, as it would at the end of urllib3's own `read`.
-                    return bytes(response._fp.read(_LARGEST_REPLY))
-                return bytes(response.read(_LARGEST_REPLY))
+                # After a refused upload the server may still be waiting for its body, so the pool must
+                # not get the connection back alive, as it would at the end of urllib3's own `read`.
+                body: bytes = (response if reuse else response._fp).read(_LARGEST_REPLY)
+            if response._fp.length and len(body) < _LARGEST_REPLY:
+                raise Fault(f"a reply that ended {response._fp.length} bytes early", passing=True)
+            return body
         finally:
             discard(response)
 
@@ -284,7 +289,9 @@ class Client:
         return self._processes.get(os.getpid()) or self._processes.setdefault(os.getpid(), _Process())
 
     def _session(self, signer: Signer) -> Any:
-        silence = (_SILENCE if self._proven else _SILENCE_AT_FIRST_CONTACT)[self.repeating]
+        silence = (_SILENCE if self._proven or self.trust_endpoint else _SILENCE_AT_FIRST_CONTACT)[
+            self.repeating
+        ]
         silence = min(silence, max(self._timeout / 3, 1.0))
         process = self._process()
         with process.lock:

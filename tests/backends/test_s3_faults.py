@@ -12,7 +12,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from ckptio import StorageError
+from ckptio import NotFoundError, StorageError
 from ckptio.backends import Item, open_backend, s3_client
 from ckptio.backends.testing import DATA, names, put
 from tests.support import proxy as faults
@@ -64,6 +64,13 @@ def test_every_operation_rides_out_a_fault(backend, proxy, fault):
     despite("DELETE", lambda: backend.delete(["commit"]))
     despite("POST", lambda: backend.delete(["data", "absent"]))
     assert backend.list() == []
+
+
+@pytest.mark.parametrize("fault", ["short body", "reset body"])
+def test_a_refusal_that_is_cut_short_is_asked_for_again(backend, proxy, fault):
+    proxy.inject(PASSING_FAULTS[fault], times=1)
+    with pytest.raises(NotFoundError):
+        backend.get("absent", 9)
 
 
 def test_stalls_are_ridden_out(s3_url, proxy):
@@ -161,6 +168,13 @@ def test_an_endpoint_that_never_answered_does_not_get_the_whole_timeout(s3_url, 
         endpoint = f"http://127.0.0.1:{dead.getsockname()[1]}"
         with pytest.raises(StorageError, match=f"{endpoint}.*Check the endpoint"):
             open_backend(s3_url, {"endpoint_url": endpoint}, timeout=86400).list()
+
+
+def test_an_upload_waits_out_an_outage_even_at_first_contact(s3_url, proxy, monkeypatch):
+    monkeypatch.setattr(s3_client, "FIRST_CONTACT", 0)
+    proxy.inject(faults.reset, times=4)
+    put(open_backend(s3_url), "data", DATA)
+    assert open_backend(s3_url).get("data", 1 << 30) == DATA
 
 
 def test_a_restart_of_the_server_is_ridden_out(s3_url, minio, monkeypatch):
