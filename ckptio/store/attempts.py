@@ -54,7 +54,7 @@ def contents(run: Run, attempt: str) -> Contents:
                 if not item.is_folder:
                     if path in named or _is_known(inside):
                         found.files.append(path)
-                elif path in wanted or inside.partition("/")[0] == _ARRAYS:
+                elif not item.is_link and (path in wanted or inside.partition("/")[0] == _ARRAYS):
                     below.append(path)
         found.folders.extend(below)
         what = f"Listing {run.where(attempt)}"

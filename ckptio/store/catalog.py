@@ -112,14 +112,17 @@ def candidates(run: Run, sequences: list[int], step: int | None = None) -> Itera
 
 
 def find(run: Run, step: int | None = None) -> Commit:
-    """The newest sound commit, or the newest of `step`."""
-    damage = None
+    """The newest sound commit whose folder is still there, or the newest of `step`."""
+    problems: list[CorruptError | NotFoundError] = []
     for found in candidates(run, run.sequences(), step):
-        if isinstance(found, Commit):
+        if isinstance(found, CorruptError):
+            log.warning("%s", found)
+            problems.append(found)
+        elif run.items(found.attempt):
             return found
-        log.warning("%s", found)
-        damage = damage or found
-    raise damage or nothing_at(run)
+        else:
+            problems.append(NotFoundError(f"{run.where(found.attempt)} was deleted or moved by hand."))
+    raise problems[0] if problems else nothing_at(run)
 
 
 def nothing_at(run: Run) -> NotFoundError:

@@ -20,6 +20,7 @@ from ckptio.store.policy import Best, Policy, keep, line, unranked
 from ckptio.store.run import Run
 from ckptio.store.stock import Stock
 from ckptio.store.threads import within
+from ckptio.store.verify import Verifier
 
 __all__ = [
     "Best",
@@ -28,9 +29,7 @@ __all__ = [
     "Sweep",
     "Unfinished",
     "apply_cleanup",
-    "discard",
     "plan_cleanup",
-    "prune",
     "unfinished",
 ]
 
@@ -82,7 +81,7 @@ def unfinished(run: Run, stock: Stock | None = None) -> list[Unfinished]:
     stock = stock or Stock.of(run)
     planner, found = Planner(run), []
     for folder, attempt in stock.unnamed.items():
-        files = attempts.contents(run, folder).files
+        files = [] if folder in stock.listing.links else attempts.contents(run, folder).files
         if files and not (stock.damaged and attempts.index_path(folder) in files):
             found.append(Unfinished(attempt, planner.is_dead(stock, attempt, ())))
     return sorted(found)
@@ -208,8 +207,6 @@ class Planner:
         return reasons
 
     def _is_good(self, commit: Commit, cleanup: Cleanup) -> bool:
-        from ckptio.store.verify import Verifier
-
         try:
             problems = Verifier().check(Checkpoint(self._run, commit))
         except NotFoundError:  # A running job has pruned it meanwhile.
@@ -239,6 +236,8 @@ class Planner:
         for folder, attempt in stock.listing.attempts.items():
             wanted = needed.get(folder, set())
             if folder in kept or wanted is None:
+                continue
+            if folder in stock.listing.links:
                 continue
             if mark := stock.listing.held.get(folder):
                 cleanup.spared[folder] = f"`ckptio cp` may be writing it; if not, delete {mark}"
@@ -313,17 +312,3 @@ class Planner:
             for file in checkpoint.rank(rank).section.files:
                 found.get(file.path.partition("/")[0], set()).add(file.path)
         return {**found}
-
-
-def prune(run: Run, policy: Policy, newest: Commit) -> None:
-    """Apply the policy, after `newest` has been committed."""
-    attempt = names.parse_attempt(newest.attempt)
-    assert attempt is not None
-    carry_out(run, Planner(run, attempt.job).plan(Stock.of(run), policy, sound=newest.sequence))
-
-
-def discard(run: Run, attempt: str) -> None:
-    """Delete an attempt whose save has failed, unless it has become a checkpoint after all."""
-    stock = Stock.of(run)
-    if attempt in stock.unnamed:
-        attempts.remove(run, attempts.contents(run, attempt))

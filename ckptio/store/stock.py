@@ -20,6 +20,8 @@ _JOB = re.compile(r"[0-9a-f]{12}")
 class Listing:
     attempts: dict[str, Attempt]
     """By folder."""
+    links: set[str]
+    """Those that are symbolic links. Their files may be another run's, so nothing is deleted there."""
     jobs: set[str]
     """Those with marks: they are running, or have crashed."""
     held: dict[str, str]
@@ -34,7 +36,7 @@ class Listing:
 
         An attempt whose job has no mark by the second listing has its commit in the third, or never will.
         """
-        top = [item.name for item in run.items() if item.is_folder]
+        top = {item.name: item.is_link for item in run.items() if item.is_folder}
         marked = {item.name for item in run.items(names.JOBS) if item.is_folder}
         held = holds.held(run) if holds.COPIES in marked else {}
         sequences, temporaries = [], {}
@@ -44,7 +46,8 @@ class Listing:
             elif (sequence := names.parse_commit(final_name(item.name))) is not None:
                 temporaries[f"{names.COMMITS}/{item.name}"] = sequence
         attempts = {folder: attempt for folder in top if (attempt := names.parse_attempt(folder))}
-        return cls(attempts, set(filter(_JOB.fullmatch, marked)), held, sorted(sequences), temporaries)
+        links = {folder for folder in attempts if top[folder]}
+        return cls(attempts, links, set(filter(_JOB.fullmatch, marked)), held, sorted(sequences), temporaries)
 
     @property
     def head(self) -> int:
