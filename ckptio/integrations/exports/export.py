@@ -1,0 +1,92 @@
+"""Choose what to export and where, see that the place is free, and write."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from ckptio.backends.locations import split_file
+from ckptio.errors import AlreadyExistsError, ConfigError, NotFoundError, listed
+from ckptio.format import safetensors as layout_names
+from ckptio.integrations.exports import safetensors
+from ckptio.integrations.exports.files import Layout, delete, write_files
+from ckptio.integrations.exports.selection import Selection, only_module
+from ckptio.store.checkpoint import Checkpoint
+from ckptio.store.run import Run
+from ckptio.store.threads import within
+
+Format = Literal["safetensors", "torch", "zarr"]
+
+_SUFFIXES: dict[str, Format] = {
+    ".safetensors": "safetensors",
+    ".zarr": "zarr",
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch"),
+}
+
+
+class Exported(NamedTuple):
+    url: str
+    format: Format
+    key: str | None
+    layout: Layout
+
+
+def export(
+    checkpoint: Checkpoint,
+    destination: str,
+    format: Format | None = None,
+    *,
+    key: str | None = None,
+    rank: int | None = None,
+    shard_size: int = safetensors.SHARD_SIZE,
+    untie: bool = False,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Exported:
+    """Without a `format`, the destination's suffix decides, and a folder gets safetensors."""
+    whole_target = Run(destination, storage_options, checkpoint.run.timeout)
+    folder, name = split_file(destination)
+    implied = next((found for suffix, found in _SUFFIXES.items() if name.lower().endswith(suffix)), None)
+    if format and implied and format != implied:
+        raise ConfigError(
+            f"{name!r} is a name for the format {implied}, not {format}. Change one of the two."
+        )
+    format = format or implied or "safetensors"
+    is_file = format == "torch" or implied == "safetensors"
+    if is_file and (destination.endswith("/") or name in ("", ".", "..")):
+        raise ConfigError(f"{whole_target.url} is a folder. Give a file's name, such as model.pt.")
+    target = Run(folder, storage_options, checkpoint.run.timeout) if is_file else whole_target
+    if key is None and format == "safetensors":
+        key = only_module(checkpoint)
+    selection = Selection(checkpoint, key and key.rstrip("/"), rank)
+
+    if format == "safetensors":
+        layout = safetensors.lay_out(selection, name if is_file else None, shard_size, untie)
+        old = _file(target, name) if is_file else _weights(target)
+    elif format == "torch":
+        from ckptio.integrations.exports import torch_file
+
+        layout, old = torch_file.lay_out(selection, name), _file(target, name)
+    else:
+        from ckptio.integrations.exports import zarr
+
+        layout, old = zarr.lay_out(selection), zarr.existing(target)
+    if old and not overwrite:
+        raise AlreadyExistsError(
+            f"{target.url} already has {listed(map(repr, old), 3)}. Choose another place, or pass --overwrite."
+        )
+    delete(target, old)
+    write_files(checkpoint, target, layout.files)
+    return Exported(target.where(name) if is_file else target.url, format, selection.key, layout)
+
+
+def _file(target: Run, name: str) -> list[str]:
+    try:
+        within(target.timeout, f"Reading {target.where(name)}", lambda: target.backend.size(name))
+    except NotFoundError:
+        return []
+    return [name]
+
+
+def _weights(target: Run) -> list[str]:
+    """The index comes first: once it is gone, no reader takes what is left for a model."""
+    names = [item.name for item in target.items() if safetensors.is_weights_file(item.name)]
+    return sorted(names, key=lambda name: (name != layout_names.INDEX, name))

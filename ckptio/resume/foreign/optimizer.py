@@ -1,0 +1,90 @@
+"""Turn torch's state dict of an optimizer into the form in which ckptio stores one: by parameter name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ckptio.resume.foreign.source import Stored
+from ckptio.resume.foreign.view import read_now
+from ckptio.resume.foreign.weights import Rename
+from ckptio.resume.optimizers import OptimizerState, family, local
+from ckptio.resume.saved import Saved
+from ckptio.tensors.flatten import Inline
+
+# torch does not record an optimizer's class. These settings tell its algorithms apart.
+_TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "lambd", "momentum_decay", "beta2_decay"}
+
+
+def is_optimizer(value: Any) -> bool:
+    groups = value.get("param_groups") if isinstance(value, dict) else None
+    return (
+        isinstance(groups, list)
+        and isinstance(value.get("state", {}), dict)
+        and all(isinstance(group, dict) and _is_list(group.get("params")) for group in groups)
+    )
+
+
+def fit_optimizer(
+    saved: Saved,
+    stored: dict[str, Any],
+    state: OptimizerState,
+    optimizer: Optimizer,
+    renames: Sequence[Rename],
+) -> dict[str, Any] | None:
+    """`None` if it does not fit, which `saved` is then told. Without names, positions decide, as in torch."""
+    name, groups = state.name, stored["param_groups"]
+    live = [state.keys(group) for group in optimizer.param_groups]
+    known = {key for keys in live for key in keys}
+    if groups and (differing := _TELLING & (groups[0].keys() ^ optimizer.param_groups[0].keys())):
+        saved.problems.append(
+            f"{name!r} is {family(local(optimizer))} here and another kind of optimizer there: only one of the "
+            f"two has the setting {min(differing)!r}"
+        )
+        return None
+
+    def renamed(key: str) -> str:
+        return (
+            key if key in known else next((new for rename in renames if (new := rename(key)) in known), key)
+        )
+
+    given = [group.get("param_names") or group["params"] for group in groups]
+    by_name = all(isinstance(key, str) for keys in given for key in keys)
+    if by_name and not any(key.startswith("#") for key in known):
+        keys = [[renamed(key) for key in found] for found in given]
+    elif [len(group["params"]) for group in optimizer.param_groups] != list(map(len, live)):
+        saved.problems.append(
+            f"{name!r} has only positions for its parameters there, which mean nothing for FSDP1's flat ones "
+            "(build the model with use_orig_params=True)"
+        )
+        return None
+    elif list(map(len, given)) != list(map(len, live)):
+        saved.problems.append(
+            f"the groups of {name!r} have {list(map(len, live))} parameters here and {list(map(len, given))} there"
+        )
+        return None
+    else:
+        keys = live
+
+    states = {
+        str(key): value for key, value in stored.get("state", {}).items()
+    }  # DCP makes every key a string.
+    named, settings = dict[str, Any](), []
+    for group, found in zip(groups, keys, strict=True):
+        named |= {
+            key: states[str(at)] for at, key in zip(group["params"], found, strict=False) if str(at) in states
+        }
+        settings.append(
+            {
+                key: read_now(saved.checkpoint, value) if isinstance(value, Stored) else value
+                for key, value in group.items()
+                if key != "param_names"
+            }
+            | {"params": found}
+        )
+    kind = stored.get("type", family(local(optimizer)))
+    return {**stored, "state": named, "param_groups": Inline(settings), "type": kind}
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, int | str) for item in value)
