@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -122,8 +123,11 @@ def _strict(value: object) -> object:
         return str(value)
     if isinstance(value, Mapping):
         return {str(key): _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | frozenset | deque):
         return [_strict(item) for item in value]
+    if hasattr(value, "tolist"):  # A NumPy scalar or array.
+        plain = value.tolist()
+        return str(plain) if hasattr(plain, "tolist") else _strict(plain)
     return value
 
 

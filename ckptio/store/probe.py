@@ -86,7 +86,10 @@ class Probe:
         won = in_parallel(
             partial(run.backend.create, path), contents, _RIVALS, run.timeout, "Creating a file"
         )
-        caveats = within(run.timeout, f"Probing {run.url}", run.backend.caveats)
+        try:
+            caveats = within(run.timeout, f"Probing {run.url}", run.backend.caveats)
+        except StorageError as error:  # It deletes a file, which has a check of its own.
+            caveats = [f"What this storage promises is unknown: {error}"]
         status = "ok" if sum(won) == 1 else "warning" if caveats else "failed"
         yield Finding("atomic create", status, f"{sum(won)} of {_RIVALS} simultaneous writers won")
         yield from (Finding("promise", "warning", caveat) for caveat in caveats)

@@ -1,0 +1,191 @@
+import itertools
+import shutil
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import ckptio
+from ckptio.backends.posix import PosixBackend
+from ckptio.errors import StorageError
+from tests.cli.runs import attempt, files, flip, save, steps
+from tests.cli.training import table
+from tests.support.proxy import Proxy, error
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return tmp_path / "copy"
+
+
+def statuses(result):
+    return {found["step"]: found["status"] for found in result.json["checkpoints"]}
+
+
+@contextmanager
+def failing_after(count):
+    """The disk takes `count` more files; of the next, it takes the half."""
+    calls = itertools.count()
+    write, create = PosixBackend.write, PosixBackend.create
+
+    def failing_write(self, path, size, chunks):
+        if next(calls) < count:
+            return write(self, path, size, chunks)
+        write(self, path, 0, lambda: (chunk[: len(chunk) // 2] for chunk in chunks()))
+        raise StorageError("The disk is full.")
+
+    def failing_create(self, path, data):
+        if next(calls) < count:
+            return create(self, path, data)
+        raise StorageError("The disk is full.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PosixBackend, "write", failing_write)
+        patch.setattr(PosixBackend, "create", failing_create)
+        yield
+
+
+def test_through_every_backend_and_back(cli, trained, copy, s3_url):
+    memory = f"memory://{copy.parent.name}/run"
+    for source, destination in itertools.pairwise([trained, s3_url, memory, copy]):
+        assert "Copied and verified 3 checkpoints" in cli("cp", source, destination).out
+    assert files(copy) == files(trained)
+    assert cli("ls", s3_url, "--json").json == cli("ls", trained, "--json").json
+    assert torch.equal(ckptio.load(s3_url, {"table": torch.empty(1001, 701)})["table"], table())
+
+
+def test_chosen_steps_then_the_rest(cli, trained, copy):
+    cli("cp", trained, copy, "--newest")
+    assert steps(copy) == [6]
+    cli("cp", trained, copy, "--step", 2)
+    assert steps(copy) == [2, 6]
+    assert statuses(cli("cp", trained, copy, "--json")) == {2: "present", 4: "copied", 6: "present"}
+    assert "up to date" in cli("cp", trained, copy).out
+    assert files(copy) == files(trained)
+
+
+def test_training_goes_on_from_a_copy(cli, tmp_path, copy):
+    cli("cp", save(tmp_path / "run", [1, 2, 3]), copy, "--step", 2)
+    save(copy, [5])
+    assert [(info.sequence, info.step) for info in ckptio.list_checkpoints(copy)] == [(2, 2), (3, 5)]
+    assert "trained on since" in cli("cp", tmp_path / "run", copy, code=6).err
+
+
+def test_a_failure_at_any_write_leaves_whole_checkpoints_of_the_right_line(cli, tmp_path):
+    source = save(save(tmp_path / "run", [10, 20]), [15], back_to=10)
+    seen = set()
+    for count in range(
+        15
+    ):  # Three checkpoints, each with a mark, a data file, a manifest, an index, a commit.
+        copy = tmp_path / str(count)
+        with failing_after(count):
+            assert "disk is full" in cli("cp", source, copy, code=5).err
+        seen.add(tuple(steps(copy)))
+        if steps(copy):
+            cli("verify", copy)
+        cli("cp", source, copy)
+        assert files(copy) == files(source)
+    assert seen == {(), (10,), (10, 15)}
+    assert steps(copy) == [10, 20, 15]
+
+
+def test_a_second_try_sends_only_what_is_lacking(cli, trained, copy):
+    with failing_after(2):
+        cli("cp", trained, copy, "--newest", code=5)
+    assert "Nothing to delete" in cli("gc", copy, "--yes").out
+    source, partial = files(trained), files(copy)
+    (whole,) = [data for path, data in partial.items() if source.get(path) == data]
+    (found,) = cli("cp", trained, copy, "--newest", "--json").json["checkpoints"]
+    assert found["kept"] == len(whole)
+    assert found["kept"] + found["sent"] == sum(
+        path.stat().st_size for path in attempt(trained, 6).glob("*.data")
+    )
+    cli("verify", copy)
+
+
+def test_an_outage_of_s3_is_resumed(cli, trained, minio, s3_url, monkeypatch):
+    with Proxy(minio.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        proxy.inject(
+            error(403, "AccessDenied"), method="PUT", where=lambda request: "index.json" in request.path
+        )
+        assert "AccessDenied" in cli("cp", trained, s3_url, "--newest", code=5).err
+        assert steps(s3_url) == []
+        proxy.heal()
+        assert cli("cp", trained, s3_url, "--newest", "--json").json["sent"] == 0
+        cli("verify", s3_url)
+
+
+@pytest.mark.parametrize("name", ["rank-00001-*", "node-00001*", "index.json"])
+@pytest.mark.parametrize("harm", [flip, lambda path: path.unlink(), lambda path: path.write_bytes(b"")])
+def test_damage_is_not_copied(cli, run, copy, name, harm):
+    harm(path := next(attempt(run, 4).glob(name)))
+    result = cli("cp", run, copy, "--json", code=4)
+    assert statuses(result) == {2: "copied", 4: "damaged", 6: "copied"}
+    assert str(path) in result.json["checkpoints"][1]["reason"]
+    cli("gc", copy, "--yes")
+    assert steps(copy) == [2, 6] and not list(copy.glob("step-00000004*"))
+
+
+def test_an_abandoned_line_never_ends_up_newest(cli, tmp_path, copy):
+    source = save(save(tmp_path / "run", [10, 20]), [15], back_to=10)
+    flip(next(attempt(source, 15).glob("*.data")))
+    assert statuses(cli("cp", source, copy, "--json", code=4)) == {10: "copied", 15: "damaged", 20: "skipped"}
+    assert ckptio.load(copy)["w"][0] == ckptio.load(source)["w"][0] == 10
+
+
+def test_a_destination_that_garbles_gets_no_commit(cli, trained, copy, monkeypatch):
+    write = PosixBackend.write
+
+    def garble(self, path, size, chunks):
+        write(self, path, size, chunks)
+        flip(copy / path)
+
+    monkeypatch.setattr(PosixBackend, "write", garble)
+    assert "did not keep what it was given" in cli("cp", trained, copy, code=5).err
+    assert steps(copy) == []
+
+
+def test_repair(cli, trained, run):
+    flip(attempt(run, 2) / "rank-00000-0000.data")
+    flip(attempt(run, 4) / "index.json")
+    flip(run / "commits/000000000003.json")
+    assert "--repair" in cli("cp", trained, run, code=6).err
+    assert set(statuses(cli("cp", trained, run, "--repair", "--json")).values()) == {"repaired"}
+    assert files(run) == files(trained)
+    assert set(statuses(cli("cp", trained, run, "--repair", "--json")).values()) == {"present"}
+    shutil.rmtree(attempt(run, 4))
+    assert statuses(cli("cp", trained, run, "--json"))[4] == "copied"
+
+
+def test_a_damaged_source_overwrites_nothing(cli, run, copy):
+    shutil.copytree(run, copy)
+    flip(attempt(run, 6) / "rank-00000-0000.data", 0)
+    flip(attempt(copy, 6) / "rank-00000-0000.data", -1)
+    before = files(copy)
+    cli("cp", run, copy, "--repair", code=4)
+    assert files(copy) == before
+
+
+def test_runs_are_never_mixed(cli, tmp_path):
+    early, late = save(tmp_path / "early", [1]), save(tmp_path / "late", [1, 2, 3], keep_last=1)
+    other = save(tmp_path / "other", [1])
+    before = files(tmp_path)
+    for source, destination in [(early, late), (late, early), (early, other)]:
+        cli("cp", source, destination, code=6)
+    cli("cp", early, other, "--same-run", code=6)
+    cli("cp", early, f"{early}/", code=2)
+    assert files(tmp_path) == before
+
+
+def test_a_mirror_of_a_run_that_prunes(cli, tmp_path, copy):
+    source = tmp_path / "run"
+    with ckptio.Checkpointer(source, {"w": torch.zeros(4)}, background=False, keep_last=1) as checkpointer:
+        for step in (1, 2):
+            checkpointer.save(step)
+            checkpointer.wait()
+            cli("cp", source, copy)
+    save(source, [3], keep_last=1)
+    assert "--same-run" in cli("cp", source, copy, code=6).err
+    cli("cp", source, copy, "--same-run")
+    assert (steps(source), steps(copy)) == ([3], [1, 2, 3])
