@@ -8,7 +8,7 @@ from ckptio.agent.buffers import mapped
 from ckptio.format.names import Attempt
 from ckptio.store.commit import Draft, Lineage
 from ckptio.store.run import Run
-from ckptio.store.write import Cargo, publish_manifest, write_sections
+from ckptio.store.write import Cargo, Lendable, publish_manifest, write_sections
 
 
 class Staged:
@@ -32,17 +32,19 @@ class Save:
     lineage: Lineage = field(default_factory=Lineage)
     digest: str | None = None
     """Of the node's manifest, once that is published."""
+    _lendable: Lendable = field(default_factory=dict)
 
     def write(self, run: Run, node: int) -> str:
         if self.digest is None:
-            sections = write_sections(
-                run, str(self.attempt), [self.loads[rank] for rank in sorted(self.loads)]
-            )
+            loads = [self.loads[rank] for rank in sorted(self.loads)]
+            sections = write_sections(run, str(self.attempt), loads, self._lendable)
             self.digest = publish_manifest(run, str(self.attempt), node, sections)
         return self.digest
 
     def files(self, rank: int) -> dict[str, tuple[int, int]]:
-        """The files that are one range of the rank's buffer."""
+        """The files that are one range of the rank's buffer, by path; or an incremental save's pieces."""
+        if self.loads[rank][0].placement.incremental:
+            return self._lendable.get(rank, {})
         return {
             f"{self.attempt}/{outline.path}": part
             for outline in self.loads[rank][0].placement.files

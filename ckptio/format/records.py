@@ -44,6 +44,8 @@ class Commit(Struct, kw_only=True, omit_defaults=True, frozen=True):
     elapsed: Seconds
     world_size: Annotated[int, Meta(ge=1, le=MAX_RANKS)]
     size: Count
+    written: Count | None = None
+    """The bytes of data files that this save stored, if that is not `size`."""
     metrics: dict[str, Metric] = {}
     abandoned: list[Count] = []
     needs: list[str] = []
@@ -86,6 +88,12 @@ class File(Struct, omit_defaults=True, gc=False):
     path: str
     size: Count
     crcs: list[int]
+    zstd: list[tuple[int, int]] = []
+    """If the file is compressed: the length and the CRC of each block as it is stored."""
+
+    @property
+    def stored_size(self) -> int:
+        return sum(length for length, _ in self.zstd) if self.zstd else self.size
 
 
 class Pieces(Struct, omit_defaults=True):
@@ -93,13 +101,16 @@ class Pieces(Struct, omit_defaults=True):
     tensor: list[Count]
     region: list[Count]
     offset: list[Count]
+    digest: list[Digest] = []
 
 
-class Section(Struct):
+class Section(Struct, omit_defaults=True):
     rank: Rank
     files: list[File]
     pieces: Pieces
     values: dict[str, Raw]
+    damaged: list[str] = []
+    """Files of earlier attempts that the save found damaged, and so does not share."""
 
 
 class Manifest(Struct):
@@ -112,6 +123,14 @@ class _Versioned(Struct):
 
 def digest(data: bytes | Raw) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def piece_digest(data: memoryview) -> str:
+    if len(data) < 256 << 10:
+        return xxhash.xxh3_128_hexdigest(data)
+    state = xxhash.xxh3_128()
+    state.update(data)  # Only this lets other threads run meanwhile.
+    return state.hexdigest()
 
 
 def encode(record: object, limit: int = METADATA_LIMIT) -> bytes:
@@ -184,9 +203,11 @@ def parse_manifest(data: bytes, commit: Commit, index: Index, node: int) -> Mani
             folder, _, rest = file.path.partition("/")
             _require(folder in folders and stays_inside(rest), f"names the foreign path {file.path[:200]!r}")
             _require(len(file.crcs) == -(-file.size // BLOCK), "has the wrong number of checksums for a file")
+            _require(not file.zstd or _is_compressed(file), "has impossible lengths for a compressed file")
         pieces = section.pieces
         _require(
             len(pieces.tensor) == len(pieces.region) == len(pieces.offset)
+            and len(pieces.digest) in (0, len(pieces.offset))
             and max(pieces.tensor, default=-1) < len(index.tensors.names)
             and max(pieces.region, default=-1) < len(pieces.regions)
             and all(map(_is_region, pieces.regions)),
@@ -200,6 +221,12 @@ def decode(data: bytes | Raw, kind: type[T]) -> T:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
         raise CorruptError(f"is malformed ({error})") from None
+
+
+def _is_compressed(file: File) -> bool:
+    return len(file.zstd) == len(file.crcs) and all(
+        0 < length <= min(BLOCK, file.size - block * BLOCK) for block, (length, _) in enumerate(file.zstd)
+    )
 
 
 def _is_shape(shape: Shape) -> bool:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from math import isfinite
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ckptio.errors import AlreadyExistsError, NotFoundError
 from ckptio.format import names, records
 from ckptio.format.records import Commit
 from ckptio.store import attempts
+from ckptio.store.completion import complete
+from ckptio.store.placement import Placement, Seam
 from ckptio.store.run import Run
 
 
@@ -37,6 +40,12 @@ class Draft(Struct):
     started: float
     blocked: float
     imported: bool = False
+    plain: bool = True
+    seams: list[Seam] = []
+
+    def follow(self, placement: Placement) -> None:
+        """Take over what rank 0's placement leaves to the commit."""
+        self.plain, self.seams = placement.plain, placement.seams
 
 
 def commit(
@@ -48,6 +57,24 @@ def commit(
         raise AlreadyExistsError(
             f"Step {draft.attempt.step} was not committed: `ckptio gc --force` has deleted {run.where(attempt)}."
         )
+    record = Commit(
+        format=records.VERSION,
+        sequence=0,
+        step=draft.attempt.step,
+        attempt=attempt,
+        index=records.digest(draft.index),
+        manifests=list(manifests),
+        time=0,
+        blocked=draft.blocked,
+        elapsed=0,
+        world_size=draft.world_size,
+        size=draft.size,
+        metrics={name: _metric(value) for name, value in draft.metrics.items()},
+        rescued=rescued,
+        imported=draft.imported,
+    )
+    if not draft.plain:
+        record = complete(run, record, draft.seams)
     head, abandoned = lineage.head, set(lineage.abandoned)
     while True:
         # Create-if-absent alone would miss a rival whose commit of that number has been pruned since.
@@ -67,22 +94,12 @@ def commit(
                 raise _rival(run, draft, sequence)
             head = sequence
         now = time.time()
-        record = Commit(
-            format=records.VERSION,
+        record = replace(
+            record,
             sequence=head + 1,
-            step=draft.attempt.step,
-            attempt=attempt,
-            index=records.digest(draft.index),
-            manifests=list(manifests),
             time=now,
-            blocked=draft.blocked,
             elapsed=max(now - draft.started, 0),
-            world_size=draft.world_size,
-            size=draft.size,
-            metrics={name: _metric(value) for name, value in draft.metrics.items()},
             abandoned=sorted(abandoned.intersection(sequences)),
-            rescued=rescued,
-            imported=draft.imported,
         )
         path = names.commit_path(record.sequence)
         created = run.create(path, records.encode_commit(record))

@@ -13,7 +13,7 @@ from fastcrc import crc32
 from ckptio.backends.contract import Stream
 from ckptio.errors import CorruptError, NotFoundError, listed
 from ckptio.format.dtypes import ITEM_SIZE
-from ckptio.format.records import BLOCK, File
+from ckptio.format.records import BLOCK, File, piece_digest
 from ckptio.log import log
 from ckptio.store.checkpoint import Checkpoint, RankData
 from ckptio.store.threads import in_parallel
@@ -74,7 +74,7 @@ class _MemoryStream:
 
 
 class Reader:
-    """`memory` holds copies of some of the files, by path. They are checked like the stored ones."""
+    """`memory` holds copies of some files by path, or pieces by digest. They are checked like stored ones."""
 
     def __init__(
         self,
@@ -86,9 +86,13 @@ class Reader:
         self.sources: set[str] = set()
         self._memory = dict(memory or {})
         self._progress = progress
+        self._digests: dict[int, list[tuple[int, str]]] = {}
+        """For a rank: the offset and the digest of each piece, in order."""
 
     def read(self, ranges: Sequence[Range], owner: object = None) -> None:
         """Fill the ranges. `owner` is kept alive for as long as a thread may write to them."""
+        if self._memory:
+            ranges = self._read_lent_pieces(ranges, owner)
         wanted: dict[int, dict[int, _Wants]] = {}
         last = -1
         for rank, offset, into in ranges:
@@ -107,6 +111,39 @@ class Reader:
             self._run(task)
 
         in_parallel(work, tasks, run.backend.threads, run.timeout, f"Reading {self.checkpoint}")
+
+    def _read_lent_pieces(self, ranges: Sequence[Range], owner: object) -> Sequence[Range]:
+        """Fill what can be filled from pieces in memory, and give the other ranges."""
+        for rank in {rank for rank, _, _ in ranges} - self._digests.keys():
+            pieces = self.checkpoint.rank(rank).section.pieces
+            self._digests[rank] = sorted(zip(pieces.offset, pieces.digest, strict=False))
+        left: list[Range] = []
+        wanted: dict[str, list[tuple[int, Range]]] = {}
+        for found in ranges:
+            rank, offset, into = found
+            at = bisect_right(self._digests[rank], offset, key=itemgetter(0))
+            start, digest = self._digests[rank][at - 1] if at else (0, "")
+            if digest in self._memory and offset - start + len(into) <= len(self._memory[digest]):
+                wanted.setdefault(digest, []).append((offset - start, found))
+            else:
+                left.append(found)
+
+        def work(digest: str, owner: object = owner) -> None:
+            memory = self._memory[digest]
+            if piece_digest(memory) != digest:
+                del self._memory[digest]
+                log.warning("A piece of %s in memory is damaged; reading it from storage.", self.checkpoint)
+                left.extend(found for _, found in wanted[digest])
+                return
+            for at, (_, _, into) in wanted[digest]:
+                copy_bytes(into, memory[at : at + len(into)])
+                if self._progress:
+                    self._progress(len(into))
+            self.sources.add("memory")
+
+        run = self.checkpoint.run
+        in_parallel(work, list(wanted), run.backend.threads, run.timeout, f"Reading {self.checkpoint}")
+        return left
 
     def check(self, ranks: Iterable[int], only: Callable[[File], bool] = lambda file: True) -> list[Damage]:
         """Read these ranks' files to their ends, and give the damaged ones."""
@@ -166,8 +203,8 @@ class Reader:
             yield task
 
     def _run(self, task: _Task, to_the_end: bool = False) -> None:
-        path = task.file.path
-        start = task.data.blocks[task.first][1] * BLOCK
+        path, first = task.file.path, task.data.blocks[task.first][1]
+        start = first * BLOCK
         stop = min(start + len(task.blocks) * BLOCK, task.file.size)
         if (memory := self._memory.get(path)) is not None:
             try:
@@ -178,19 +215,23 @@ class Reader:
                 if self._memory.pop(path, None) is not None:
                     log.warning("The copy of %s in memory is damaged; reading it from storage.", path)
         beyond = to_the_end and stop == task.file.size
+        if frames := task.file.zstd:
+            start = sum(length for length, _ in frames[:first])
+            stop = start + sum(length for length, _ in frames[first : first + len(task.blocks)])
         try:
             with self.checkpoint.run.backend.open(path, start, stop + beyond) as stream:
-                self._deliver(task, stream)
+                self._deliver(task, stream, compressed=bool(frames))
                 if beyond and stream.take(1):
                     raise CorruptError(f"{self.checkpoint.run.where(path)} is longer than was written.")
         except NotFoundError:
             raise self.checkpoint.missing(path) from None
         self.sources.add("storage")
 
-    def _deliver(self, task: _Task, stream: Stream) -> None:
+    def _deliver(self, task: _Task, source: Stream, compressed: bool = False) -> None:
         edges = task.data.edges
         for block, wants in enumerate(task.blocks, task.first):
             size = edges[block + 1] - edges[block]
+            stream = self._decompress(task, block, size, source) if compressed else source
             if len(wants) <= _STRAIGHT_PARTS and _cover(wants, size):
                 crc = count = 0
                 for _, into in wants:
@@ -210,6 +251,20 @@ class Reader:
         if self._progress:
             self._progress(edges[task.first + len(task.blocks)] - edges[task.first])
 
+    def _decompress(self, task: _Task, block: int, size: int, stream: Stream) -> Stream:
+        from ckptio.store.compression import decompress
+
+        length, crc = task.file.zstd[task.data.blocks[block][1]]
+        stored = stream.take(length)
+        if len(stored) != length:
+            raise self._damage(task, block, "is cut short")
+        if crc32.iscsi(stored) != crc:  # A frame has bits whose flip changes nothing that comes out of it.
+            raise self._damage(task, block, "fails its checksum")
+        try:
+            return _MemoryStream(decompress(stored, size))
+        except CorruptError as error:
+            raise self._damage(task, block, str(error)) from None
+
     def _held(self, data: RankData, blocks: Sequence[int]) -> list[str]:
         """The tensors with bytes in any of these blocks, which are in order."""
         table, stops = self.checkpoint.index.tensors, [data.edges[block + 1] for block in blocks]
@@ -228,9 +283,10 @@ class Reader:
         ]
 
     def _damage(self, task: _Task, block: int, complaint: str) -> CorruptError:
-        data, held = task.data, self._held(task.data, [block])
+        data, held, number = task.data, self._held(task.data, [block]), task.data.blocks[block][1]
+        start = sum(length for length, _ in task.file.zstd[:number]) if task.file.zstd else number * BLOCK
         return CorruptError(
             f"{self.checkpoint.run.where(task.file.path)} {complaint} in the block at byte "
-            f"{data.blocks[block][1] * BLOCK}, which rank {data.section.rank} on node {data.node} wrote"
+            f"{start}, which rank {data.section.rank} on node {data.node} wrote"
             + (f" and which holds {listed(map(repr, held))}." if held else ".")
         )

@@ -1,30 +1,26 @@
 """Write an attempt's data files and manifests. The agent and a blocking save both come here."""
 
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from operator import call
 from posixpath import dirname
-from typing import Protocol
 
-from fastcrc import crc32
 from msgspec import Raw, Struct
 
-from ckptio.backends.buffers import aligned
-from ckptio.errors import AlreadyExistsError
-from ckptio.format import names, records
-from ckptio.format.records import BLOCK, File, Section
+from ckptio.format import records
+from ckptio.format.records import File, Pieces, Section
+from ckptio.store.commit import Lineage
+from ckptio.store.files import FileWriter, Source
+from ckptio.store.incremental import Increment, find_base
+from ckptio.store.manifests import publish_manifest
+from ckptio.store.placement import Placement
 from ckptio.store.run import Run
-from ckptio.store.threads import in_parallel, within
-from ckptio.store.writers import Outline, Placement
+from ckptio.store.threads import in_parallel
 
-_CHUNK = 4 * BLOCK
+__all__ = ["Cargo", "Lendable", "Source", "publish_manifest", "write_sections"]
 
-
-class Source(Protocol):
-    """A rank's stream of bytes."""
-
-    def view(self, start: int, stop: int, room: memoryview) -> memoryview:
-        """A range of the stream: either `room`, filled, or memory that already holds it."""
+Lendable = dict[int, dict[str, tuple[int, int]]]
+"""For each rank of an incremental save: the range of its stream that has each digest."""
 
 
 class Cargo(Struct):
@@ -33,76 +29,60 @@ class Cargo(Struct):
     rank: int
     placement: Placement
     values: dict[str, bytes]
+    lineage: Lineage = Lineage()
+    """An incremental save builds on its newest commit."""
 
 
-def write_sections(run: Run, attempt: str, loads: Sequence[tuple[Cargo, Source]]) -> list[bytes]:
+class _AsPlaced:
+    """One rank's part of a save that shares nothing."""
+
+    def __init__(self, writer: FileWriter, placement: Placement, source: Source) -> None:
+        self._writer, self._placement, self._source = writer, placement, source
+        self._files: dict[int, File] = {}
+        self.damaged: list[str] = []
+
+    def tasks(self) -> list[Callable[[], None]]:
+        return [partial(self._write, number) for number in range(len(self._placement.files))]
+
+    def _write(self, number: int) -> None:
+        placement = self._placement
+        self._files[number] = self._writer.write(placement.files[number], self._source, placement.compressed)
+
+    def later_tasks(self) -> list[Callable[[], None]]:
+        return []
+
+    def result(self) -> tuple[list[File], Pieces]:
+        return [self._files[number] for number in sorted(self._files)], self._placement.pieces
+
+
+def write_sections(
+    run: Run, attempt: str, loads: Sequence[tuple[Cargo, Source]], lendable: Lendable | None = None
+) -> list[bytes]:
     """Make these ranks' data files durable, and give each one's section of the manifest."""
-    per_thread = threading.local()
-
-    def write(task: tuple[Outline, Source]) -> File:
-        outline, source = task
-        if not hasattr(per_thread, "room"):
-            per_thread.room = aligned(_CHUNK)
-        file = File(f"{attempt}/{outline.path}", outline.size, [])
-        run.backend.write(file.path, file.size, partial(_chunks, outline, source, per_thread.room, file.crcs))
-        return file
-
-    tasks = [(outline, source) for cargo, source in loads for outline in cargo.placement.files]
-    files = in_parallel(write, tasks, run.backend.threads, run.timeout, f"Writing {run.where(attempt)}")
-    # The attempt's own folder is synced with the manifest.
-    if folders := {dirname(file.path) for file in files} - {attempt}:
-        within(run.timeout, f"Syncing {run.where(attempt)}", lambda: run.backend.sync(folders))
-    written = iter(files)
-    return [
-        records.encode(
-            Section(
-                cargo.rank,
-                [next(written) for _ in cargo.placement.files],
-                cargo.placement.pieces,
-                {name: Raw(value) for name, value in cargo.values.items()},
-            )
-        )
-        for cargo, _ in loads
+    writer = FileWriter(run, attempt)
+    # The ranks may have heard of different commits. Each one's is safe to build on, and so is the newest.
+    lineage = max((cargo.lineage for cargo, _ in loads), key=lambda found: found.head)
+    incremental = any(cargo.placement.incremental for cargo, _ in loads)
+    base = find_base(run, lineage.head, lineage.abandoned) if incremental else None
+    jobs = [
+        Increment(writer, cargo.rank, cargo.placement, source, base)
+        if cargo.placement.incremental
+        else _AsPlaced(writer, cargo.placement, source)
+        for cargo, source in loads
     ]
+    writer.each(call, [task for job in jobs for task in job.tasks()])
+    writer.each(call, [task for job in jobs for task in job.later_tasks()])
 
-
-def _chunks(outline: Outline, source: Source, room: memoryview, crcs: list[int]) -> Iterator[memoryview]:
-    crcs.clear()  # The backend may start over.
-    for chunk in _assemble(outline, source, room):
-        crcs.extend(crc32.iscsi(chunk[at : at + BLOCK]) for at in range(0, len(chunk), BLOCK))
-        yield chunk
-
-
-def _assemble(outline: Outline, source: Source, room: memoryview) -> Iterator[memoryview]:
-    """A file's bytes in chunks of the size of `room`; only the last is shorter."""
-    used, left = 0, outline.size
-    for part in outline.parts:
-        start, stop = (0, len(part)) if isinstance(part, bytes) else part
-        while start < stop:
-            count = min(stop - start, len(room) - used)
-            into = room[used : used + count]
-            if isinstance(part, bytes):
-                data = memoryview(part)[start : start + count]
-            else:
-                data = source.view(start, start + count, into)
-            start += count
-            left -= count
-            if not used and (count == len(room) or not left):
-                yield data
-                continue
-            if data is not into:
-                into[:] = data
-            used += count
-            if used == len(room) or not left:
-                yield room[:used]
-                used = 0
-
-
-def publish_manifest(run: Run, attempt: str, node: int, sections: Sequence[bytes]) -> str:
-    """Announce that a node's files are durable. Takes the sections by rank, and returns the digest."""
-    data = records.encode({"sections": [Raw(section) for section in sections]})
-    digest = records.digest(data)
-    path = names.manifest_path(attempt, node, digest)
-    if not run.create(path, data):
-        raise AlreadyExistsError(f"{run.where(path)} already exists, with other content.")
-    return digest
+    sections, folders = [], set[str]()
+    for (cargo, _), job in zip(loads, jobs, strict=True):
+        files, pieces = job.result()
+        folders.update(dirname(file.path) for file in files)
+        values = {name: Raw(value) for name, value in cargo.values.items()}
+        sections.append(records.encode(Section(cargo.rank, files, pieces, values, job.damaged)))
+        if lendable is not None and isinstance(job, Increment):
+            lendable[cargo.rank] = job.ranges()
+    # The attempt's own folder is synced with the manifest.
+    below = sorted(folder for folder in folders if folder.startswith(f"{attempt}/"))
+    batches = [below[at : at + 64] for at in range(0, len(below), 64)]
+    in_parallel(run.backend.sync, batches, run.backend.threads, run.timeout, f"Syncing {run.where(attempt)}")
+    return sections
