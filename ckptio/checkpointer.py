@@ -20,10 +20,10 @@ from ckptio.errors import CheckpointError, ConfigError, CoordinationError, NotFo
 from ckptio.format.names import entry_name
 from ckptio.log import log
 from ckptio.resume.entries import State
+from ckptio.resume.foreign.restore import plan_dicts, plan_state, restore_any
 from ckptio.resume.restore import Restorer, announce
 from ckptio.resume.schedule import Due, Schedule
-from ckptio.resume.whole import plan_whole
-from ckptio.store.catalog import CheckpointInfo, nothing_at
+from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
 from ckptio.store.retention import Policy
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
@@ -108,21 +108,20 @@ class Checkpointer:
         saver.meet(what)
         skipped = _names(skip)
 
-        def restore(run: Run) -> Any:
+        def restorer(run: Run) -> Restorer:
             return Restorer(
                 run,
                 world,
                 what,
-                lambda saved: self._state().plan_restore(saved, skipped, everything=True),
+                lambda saved: plan_state(saved, self._state(), skipped, everything=True),
                 borrow=partial(visits.borrow, agents),
-            ).restore(step)
+            )
 
-        found = restore(self._run)
+        found = restorer(self._run).restore(step)
         saver.commits.follow(found.lineage if found else Lineage())
         if not found and config.load_path:
             source = Run(config.load_path, config.storage_options, config.timeout)
-            if not (found := restore(source)):
-                raise nothing_at(source)
+            found = restore_any(restorer(source), config.load_path, config.storage_options, step)
         if not found and step is not None:
             raise NotFoundError(f"{self._run.url} has no checkpoint of step {step}. It holds none.")
         self.resumed = found.info if found else None
@@ -258,6 +257,7 @@ def load(
 ) -> Any:
     """Restore the entries of `state` from a run's newest checkpoint, or that of `step`, and return `state`.
 
+    `url` may also be a torch.save file, safetensors or a DCP folder; see docs/import-export.md.
     With no `state`, return the whole checkpoint as nested dicts of CPU tensors. Random state is left alone.
     `cast` allows floating-point tensors of another dtype than was saved.
 
@@ -278,14 +278,13 @@ def load(
 
     def plan(saved: Any) -> Callable[[], None]:
         if state is None:
-            return plan_whole(saved, result, skipped)
-        return State(state, saved.rank, saved.world_size, world.job, False).plan_restore(
-            saved, skipped, everything=False
-        )
+            return plan_dicts(saved, result, skipped)
+        live = State(state, saved.rank, saved.world_size, world.job, False)
+        return plan_state(saved, live, skipped, everything=False)
 
     try:
-        if not Restorer(run, world, what, plan, cast=cast, alone=alone).restore(step):
-            raise nothing_at(run)
+        restorer = Restorer(run, world, what, plan, cast=cast, alone=alone)
+        restore_any(restorer, config.url, config.storage_options, step)
     finally:
         world.main.linger()
     return result if state is None else state

@@ -113,7 +113,7 @@ class State:
             if isinstance(entry.value, Portable):
                 entry.value.attach(self._place(entry.name))
 
-    def _modules(self, loading: bool) -> tuple[dict[str, ModuleState], dict[int, list[Named]]]:
+    def modules(self, loading: bool) -> tuple[dict[str, ModuleState], dict[int, list[Named]]]:
         """Each module's state, and the name of every parameter that an optimizer might hold."""
         modules = {}
         for entry in self.entries:
@@ -132,7 +132,7 @@ class State:
 
     def capture(self) -> Flat:
         flat = Flat()
-        modules, known = self._modules(loading=False)
+        modules, known = self.modules(loading=False)
         # First, while nothing has made views of their state: that would hide who else can write to it.
         optimizers = {
             entry.name: OptimizerState(entry.value, entry.name, known).capture(flat)
@@ -183,7 +183,7 @@ class State:
             else:
                 saved.problems.append(f"{name!r} is a tensor here, but not there")
 
-        modules, known = self._modules(loading=True)
+        modules, known = self.modules(loading=True)
         steps: list[Callable[[], object]] = []
         for entry in sorted(entries, key=lambda entry: _ORDER.get(entry.kind, 2)):
             name, value = entry.name, entry.value
@@ -218,7 +218,7 @@ class State:
             return True
         targets = Targets()
         targets.add_tensors(self.tensors)
-        modules, _ = self._modules(loading=False)
+        modules, _ = self.modules(loading=False)
         for entry in self.entries:
             if entry.kind == "optimizer":
                 value: Any = [p for group in entry.value.param_groups for p in group["params"]]
@@ -237,7 +237,7 @@ class State:
         """About how many bytes this rank will stage, and a GPU that some of them are on."""
         targets = Targets()
         targets.add_tensors(self.tensors)
-        modules, known = self._modules(loading=False)
+        modules, known = self.modules(loading=False)
         weights: list[tuple[Leaf, int]] = []
         for entry in self.entries:
             if entry.kind in ("module", "data"):

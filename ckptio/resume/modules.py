@@ -16,7 +16,7 @@ from ckptio.resume.flat_parameters import is_fsdp1, originals
 from ckptio.resume.saved import Saved
 from ckptio.tensors.shards import Sharded, is_dtensor, replicated
 
-_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _EXTRA = "_extra_state"
 
 
@@ -50,7 +50,7 @@ class ModuleState:
             (f"{key}." if key else "", found) for key, found in module.named_modules(remove_duplicate=False)
         ]
         self._parallel = sorted(
-            (_WRAPPERS.sub("", prefix) for prefix, found in self._modules if _is_data_parallel(found)),
+            (WRAPPERS.sub("", prefix) for prefix, found in self._modules if _is_data_parallel(found)),
             reverse=True,
         )
         self._flat = any(is_fsdp1(found) for _, found in self._modules)
@@ -80,7 +80,7 @@ class ModuleState:
         self._own = buffers.union(self.parameters)
 
     def _clean(self, key: str) -> str:
-        key = _WRAPPERS.sub("", key) if "_mod" in key else key
+        key = WRAPPERS.sub("", key) if "_mod" in key else key
         for prefix in self._parallel:
             if key.startswith(f"{prefix}module."):
                 key = prefix + key[len(prefix) + len("module.") :]

@@ -31,7 +31,7 @@ def local(optimizer: Optimizer) -> Optimizer:
     )
 
 
-def _family(optimizer: Optimizer) -> str:
+def family(optimizer: Optimizer) -> str:
     return next(
         kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim")
     )
@@ -65,7 +65,7 @@ class OptimizerState:
                 for key, found in self._named.items()
             }
 
-    def _keys(self, group: dict[str, Any]) -> list[str]:
+    def keys(self, group: dict[str, Any]) -> list[str]:
         return [named.key for parameter in group["params"] for named in self._named[id(parameter)]]
 
     def capture(self, flat: Flat) -> dict[str, Any]:
@@ -84,10 +84,10 @@ class OptimizerState:
         settings = packed["param_groups"] if self._outer is self._optimizer else self._outer.param_groups
         groups = [
             {key: value for key, value in found.items() if key != "param_names"}
-            | {"params": self._keys(group)}
+            | {"params": self.keys(group)}
             for found, group in zip(settings, self._outer.param_groups, strict=True)
         ]
-        return {**packed, "state": state, "param_groups": Inline(groups), "type": _family(self._optimizer)}
+        return {**packed, "state": state, "param_groups": Inline(groups), "type": family(self._optimizer)}
 
     def _offer_for_later(self, flat: Flat) -> None:
         """Mark the state that only torch's own operations can write to, since those respect copy-on-write."""
@@ -121,9 +121,9 @@ class OptimizerState:
     def _plan_restore(self, saved: Saved) -> Callable[[], None]:
         variants = saved.variants(self.name)
         first = variants[0][1]
-        if first["type"] != _family(self._optimizer):
+        if first["type"] != family(self._optimizer):
             saved.problems.append(
-                f"{self.name!r} is {_family(self._optimizer)} here and {first['type']} there"
+                f"{self.name!r} is {family(self._optimizer)} here and {first['type']} there"
             )
         groups = self._plan_groups(saved, [tree["param_groups"][1:] for _, tree in variants])
         rest = [
@@ -156,7 +156,7 @@ class OptimizerState:
                         and saved.own_keeper(self.name) is None
                     ):
                         raise saved.no_value(f"{self.name}/param_groups")
-        live = [self._keys(group) for group in self._outer.param_groups]
+        live = [self.keys(group) for group in self._outer.param_groups]
         prefix = f"{self.name}/state/"
         saved.claimed.update(prefix + escape(key) for keys in live for key in keys)
         saved.spare.update(

@@ -12,7 +12,6 @@ from ckptio.resume.saved import Saved
 from ckptio.store.catalog import CheckpointInfo, candidates
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.commit import Lineage
-from ckptio.store.read import Reader
 from ckptio.store.run import Run
 from ckptio.tensors.flatten import collector_paused
 from ckptio.tensors.ranks import World
@@ -40,13 +39,13 @@ class Restorer:
         alone: tuple[int, int] | None = None,
         borrow: Callable[[str], Mapping[str, memoryview]] = lambda attempt: {},
     ) -> None:
-        self._run, self._world, self._what, self._plan = run, world, what, plan
+        self.run, self.world, self.what, self._plan = run, world, what, plan
         self._cast, self._alone, self._borrow = cast, alone, borrow
 
     def restore(self, step: int | None) -> Restored | None:
         """`None` means that a successful listing showed no commit at all."""
-        started, world, run = time.monotonic(), self._world, self._run
-        sequences = world.main.round(self._what, lambda: None, lambda _: run.sequences())
+        started, world, run = time.monotonic(), self.world, self.run
+        sequences = world.main.round(self.what, lambda: None, lambda _: run.sequences())
         if not sequences:
             return None
         options = candidates(run, sequences, step)
@@ -72,21 +71,34 @@ class Restorer:
                 log.warning("A checkpoint is damaged: %s", error)
 
         while True:
-            commit = world.main.round(self._what, lambda: None, choose, reply=Commit)
+            commit = world.main.round(self.what, lambda: None, choose, reply=Commit)
             try:
                 with collector_paused():
                     apply, source = self._read(Checkpoint(run, commit))
                 break
             except CorruptError as error:
                 note(error)
-        world.main.barrier(self._what, apply)
-        elapsed = time.monotonic() - started
-        info = replace(CheckpointInfo.of(run.url, commit), blocked=elapsed, elapsed=elapsed, source=source)
+        info = self._finish(apply, CheckpointInfo.of(run.url, commit), source, started)
         later = [sequence for sequence in sequences if sequence > commit.sequence]
         return Restored(info, Lineage(sequences[-1], (*commit.abandoned, *later)))
 
+    def restore_from(self, checkpoint: Checkpoint) -> Restored:
+        """Restore what is no part of a run, and so has nothing to fall back to."""
+        started = time.monotonic()
+        with collector_paused():
+            apply, source = self._read(checkpoint)
+        info = CheckpointInfo.of(str(checkpoint), checkpoint.commit)
+        return Restored(self._finish(apply, info, source, started), Lineage())
+
+    def _finish(
+        self, apply: Callable[[], None], info: CheckpointInfo, source: str, started: float
+    ) -> CheckpointInfo:
+        self.world.main.barrier(self.what, apply)
+        elapsed = time.monotonic() - started
+        return replace(info, blocked=elapsed, elapsed=elapsed, source=source)
+
     def _read(self, checkpoint: Checkpoint) -> tuple[Callable[[], None], str]:
-        channel, world = self._world.main, self._world
+        channel, world = self.world.main, self.world
         saved = Saved(checkpoint, *(self._alone or (world.rank, world.size)), cast=self._cast)
         planned: list[Callable[[], None]] = []
 
@@ -99,27 +111,27 @@ class Restorer:
             return list(problems), sorted({name for _, names in reports for name in names})
 
         report = tuple[list[str], list[str]]
-        problems, spare = channel.distinct(self._what, plan, pool, report, report)
+        problems, spare = channel.distinct(self.what, plan, pool, report, report)
         if spare:
             spare = channel.distinct(
-                self._what,
+                self.what,
                 lambda: [name for name in spare if name not in saved.claimed],
                 lambda unclaimed, _: sorted(set(spare).intersection(*unclaimed)),
                 list[str],
                 list[str],
             )
-        channel.round(self._what, lambda: None, lambda _: self._judge(saved, problems, spare))
+        channel.round(self.what, lambda: None, lambda _: self._judge(saved, problems, spare))
 
         def read() -> list[str]:
             with progress(
                 f"Loading step {checkpoint.commit.step}", saved.filler.size, world.rank == 0
             ) as advance:
-                reader = Reader(checkpoint, self._borrow(checkpoint.commit.attempt), advance)
+                reader = saved.open_reader(self._borrow(checkpoint.commit.attempt), advance)
                 saved.filler.run(reader)
             return list(reader.sources)
 
         sources: list[str] = channel.round(
-            self._what, read, lambda found: sorted({s for each in found for s in each})
+            self.what, read, lambda found: sorted({s for each in found for s in each})
         )
         if saved.borrowed and world.rank == 0:
             log.info(
@@ -141,6 +153,8 @@ class Restorer:
             keys = [name for name in keys if not name.startswith(staged)]
         if keys:
             hint = " (if other ranks hold them, pass `process_group`)" if self._alone else ""
+            if checkpoint.commit.imported:
+                hint += " (to drop keys on purpose, name them in `skip`, where * stands for any text)"
             problems.append(f"the checkpoint has {listed(map(repr, keys))}, which nothing here has{hint}")
         if problems:
             lines = "".join(f"\n  - {problem}" for problem in problems[:20])

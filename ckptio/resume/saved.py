@@ -1,6 +1,7 @@
 """A checkpoint as one loading rank sees it: whose values it gets, and which tensors go where."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from ckptio.format.records import Copy
 from ckptio.format.regions import whole
 from ckptio.format.values import LEAF_TAGS, Decoder, members, with_members
 from ckptio.store.checkpoint import Checkpoint
+from ckptio.store.read import Reader
 from ckptio.tensors.fill import Filler
 from ckptio.tensors.flatten import DTYPE_NAMES, DTYPES, Targets, TorchDecoder
 from ckptio.tensors.shards import Leaf, Sharded
 
 Variants = list[tuple[list[int], Any]]
 """Trees, each with the ranks that saved it."""
+
+OpenReader = Callable[[Mapping[str, memoryview], Callable[[int], None]], Reader]
 
 
 class Saved:
@@ -27,6 +31,7 @@ class Saved:
         self.checkpoint, self.rank, self.world_size = checkpoint, rank, world_size
         self.same_world = world_size == checkpoint.commit.world_size
         self.filler = Filler(checkpoint)
+        self.open_reader: OpenReader = partial(Reader, checkpoint)
         self.problems: list[str] = []
         self.claimed: set[str] = set()
         self.spare: set[str] = set()
@@ -38,6 +43,11 @@ class Saved:
         self.leave_random = False
         """Set by an entry that finds the ranks in other roles, which the saved random streams would not suit."""
         self._cast = cast
+
+    def look_at(self, view: Checkpoint, open_reader: OpenReader, cast: bool = False) -> None:
+        """From now on, see the same data under other names. Only before anything has been planned."""
+        self.checkpoint, self.filler, self.open_reader = view, Filler(view), open_reader
+        self._cast |= cast
 
     def own_keeper(self, name: str) -> int | None:
         """The rank that stored this rank's values of an entry, if they are beyond doubt."""
