@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ckptio.backends.contract import Item
+from ckptio.composer_yaml import for_commands
 from ckptio.config import Config, read_yaml
 from ckptio.errors import ConfigError, NotFoundError, listed
 from ckptio.format.names import JOBS
@@ -40,7 +41,7 @@ def options_of(target: str) -> Config:
     """The options in a YAML file, or the default ones with this URL."""
     if not is_yaml(target):
         return Config.of({"url": target})
-    options = read_yaml(target)
+    options = read_yaml(target, composer=for_commands)
     try:
         return Config.of(options)
     except ConfigError as error:

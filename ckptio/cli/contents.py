@@ -11,7 +11,7 @@ from ckptio.format.records import Copy
 from ckptio.format.values import LEAF_TAGS, MAX_DEPTH, Decoder, members
 from ckptio.store.checkpoint import Checkpoint
 
-OPAQUE = ("random", "loader")
+OPAQUE = ("random", "loader", "loaders")
 """Kinds of entries whose insides are ckptio's own business, and are shown only on request."""
 
 _SHORT = reprlib.Repr()

@@ -10,6 +10,9 @@ from ckptio.format.position import Progress, summarize
 from ckptio.format.values import Decoder
 from ckptio.store.checkpoint import Checkpoint
 
+_LOADERS = ("loader", "loaders")
+"""One loader, and those of a trainer by name."""
+
 
 def state(target: Target, step: Step = None, as_json: Json = False) -> None:
     """Show where each data loader stands, and what else a resume would restore.
@@ -24,11 +27,11 @@ def state(target: Target, step: Step = None, as_json: Json = False) -> None:
     checkpoint = open_checkpoint(target, step)
     commit, entries = checkpoint.commit, checkpoint.entries
     kinds = {name: entries[name].kind if name in entries else "tensor" for name in checkpoint.paths}
-    loaders = [(name, row) for name in kinds if kinds[name] == "loader" for row in _rows(checkpoint, name)]
+    loaders = [row for name in kinds if kinds[name] in _LOADERS for row in _rows(checkpoint, name)]
     others = [
         (name, kind, name in entries and len(entries[name].groups) > 1)
         for name, kind in kinds.items()
-        if kind != "loader"
+        if kind not in _LOADERS
     ]
     if as_json:
         print_json(
@@ -36,7 +39,11 @@ def state(target: Target, step: Step = None, as_json: Json = False) -> None:
                 "step": commit.step,
                 "world_size": commit.world_size,
                 "loaders": [
-                    {"key": name, "path": checkpoint.paths[name], **msgspec.structs.asdict(row)}
+                    {
+                        "key": name,
+                        "path": checkpoint.paths.get(name, name.split("/", 1)),
+                        **msgspec.structs.asdict(row),
+                    }
                     for name, row in loaders
                 ],
                 "entries": [{"key": name, "kind": kind, "per_rank": own} for name, kind, own in others],
@@ -59,13 +66,17 @@ def state(target: Target, step: Step = None, as_json: Json = False) -> None:
     print_table(["Also restored", "Kind", ""], rows)
 
 
-def _rows(checkpoint: Checkpoint, name: str) -> list[Progress]:
+def _rows(checkpoint: Checkpoint, name: str) -> list[tuple[str, Progress]]:
     groups, decoder = checkpoint.entries[name].groups, Decoder(lambda name, tag: None)
     checkpoint.prefetch(group[0] for group in groups)
-    by_rank = {}
+    positions: dict[str, dict[int, object]] = {}
     for group in groups:
-        by_rank.update(dict.fromkeys(group, decoder.decode(checkpoint.tree(name, group[0]), name)))
-    return summarize(name, by_rank)
+        stored = decoder.decode(checkpoint.tree(name, group[0]), name)
+        several = checkpoint.entries[name].kind == "loaders"
+        found = {f"{name}/{key}": at["position"] for key, at in stored.items()} if several else {name: stored}
+        for key, position in found.items():
+            positions.setdefault(key, {}).update(dict.fromkeys(group, position))
+    return [(key, row) for key, by_rank in positions.items() for row in summarize(key, by_rank)]
 
 
 def _cells(name: str, row: Progress, world_size: int) -> list[str]:
