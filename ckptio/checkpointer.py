@@ -27,7 +27,6 @@ from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
 from ckptio.store.retention import Policy
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
-from ckptio.store.writers import find_writer
 from ckptio.tensors.background import Background
 from ckptio.tensors.commits import Commits
 from ckptio.tensors.flatten import collector_paused
@@ -58,7 +57,7 @@ class Checkpointer:
         self.resumed: CheckpointInfo | None = None
         """What the last `resume` restored, from where and how fast. `None` if it found nothing."""
         self._run = run = Run(config.url, config.storage_options, config.timeout)
-        writer = find_writer(config.format)
+        writer = config.writer()
         self._world = world = World.join(process_group, config.timeout, WHAT)
         with collector_paused():
             inherited, client, self._orphans = start(
@@ -69,7 +68,11 @@ class Checkpointer:
                 config.storage_options if config.background else None,
             )
         commits = Commits(
-            run, world, Policy(config.keep_last, config.keep_every, config.keep_best), inherited
+            run,
+            world,
+            Policy(config.keep_last, config.keep_every, config.keep_best),
+            inherited,
+            config.incremental,
         )
         background = Background(world, client, commits, bool(config.memory_interval)) if client else None
         self._saver = Saver(run, world, writer, commits, background)

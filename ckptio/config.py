@@ -10,10 +10,11 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from ckptio import composer_yaml
 from ckptio.errors import ConfigError
 from ckptio.store.retention import Best
 from ckptio.store.run import DEFAULT_TIMEOUT
-from ckptio.store.writers import writer_names
+from ckptio.store.writers import Writer, check_options, find_writer, writer_names
 
 SECTION = "checkpoint"
 _FILE_LIMIT = 1 << 20
@@ -35,6 +36,8 @@ class Config:
     keep_best: Best | None = None
     background: bool = True
     format: str = "packed"
+    compression: str = "none"
+    incremental: bool = False
     timeout: float = DEFAULT_TIMEOUT
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
@@ -56,11 +59,22 @@ class Config:
         config = cls(**checked)
         if config.memory_interval and not config.background:
             raise ConfigError("'memory_interval' needs 'background: true': the agent holds the snapshots.")
+        check_options(config.format, config.compression, config.incremental)
         return config
 
+    def writer(self) -> Writer:
+        return find_writer(self.format, self.compression, self.incremental)
 
-def read_yaml(path: str | os.PathLike[str], overridden: Iterable[str] = ()) -> dict[str, Any]:
-    """The options in a file's `checkpoint:` section. Nothing else in it is resolved, unless they refer to it."""
+
+def read_yaml(
+    path: str | os.PathLike[str],
+    overridden: Mapping[str, Any] | None = None,
+    composer: composer_yaml.Reader = composer_yaml.for_checkpointer,
+) -> dict[str, Any]:
+    """The options in a file's `checkpoint:` section, or else in the keys of a Composer or LLM Foundry file.
+
+    Nothing else in the file is resolved, unless they refer to it.
+    """
     import yaml
     from omegaconf import DictConfig, OmegaConf
     from omegaconf.errors import OmegaConfBaseException
@@ -71,6 +85,8 @@ def read_yaml(path: str | os.PathLike[str], overridden: Iterable[str] = ()) -> d
                 raise ConfigError(f"{path} is larger than the limit of 1 MiB for a YAML file.")
             document = OmegaConf.load(file)
         keys = list(document) if isinstance(document, DictConfig) else []
+        if isinstance(document, DictConfig) and SECTION not in keys and composer_yaml.FOLDER in keys:
+            return composer(document, overridden or {})
         if not isinstance(document, DictConfig) or SECTION not in keys:
             near = get_close_matches(SECTION, [str(key) for key in keys], 1)
             hint = f" Should {near[0]!r} be {SECTION!r}?" if near else ""
@@ -80,7 +96,7 @@ def read_yaml(path: str | os.PathLike[str], overridden: Iterable[str] = ()) -> d
             raise ConfigError(
                 f"'{SECTION}:' in {path} should hold indented options, such as 'url: runs/first'."
             )
-        options = {str(key): section[key] for key in section if key not in set(overridden)}
+        options = {str(key): section[key] for key in section if key not in (overridden or ())}
         return {
             key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
             if OmegaConf.is_config(value)
@@ -192,6 +208,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "keep_best": _best,
     "background": _switch,
     "format": lambda value: value if value == "packed" else _choice(value, writer_names()),
+    "compression": lambda value: "none" if value is False else _choice(value, ("none", "zstd")),
+    "incremental": _switch,
     "timeout": _seconds,
     "storage_options": _storage_options,
 }

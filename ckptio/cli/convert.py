@@ -17,7 +17,6 @@ from ckptio.integrations.exports.export import export as export_checkpoint
 from ckptio.log import format_size
 from ckptio.store.catalog import find
 from ckptio.store.checkpoint import Checkpoint
-from ckptio.store.writers import find_writer
 
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -167,7 +166,7 @@ def import_(
         if place.sequences():
             raise ConfigError(f"{place.url} is a ckptio run already. Copy it with `ckptio cp`.")
         raise NotFoundError(f"There is nothing to import at {place.url}. Give {FORMATS}.")
-    commit = import_foreign(found, run, find_writer(config.format), step, key, skip or ())
+    commit = import_foreign(found, run, config.writer(), step, key, skip or ())
     checkpoint = Checkpoint(run, commit)
     if as_json:
         print_json(

@@ -95,7 +95,7 @@ def commit_json(commit: Commit) -> dict[str, Any]:
 
 
 def _written(commit: Commit) -> int:
-    return commit.size
+    return commit.size if commit.written is None else commit.written
 
 
 def _print_commits(commits: list[Commit], descent: set[int], taken: int | None) -> None:

@@ -120,5 +120,6 @@ def _delete_folders(run: Run, folders: Iterable[str]) -> None:
 
 
 def _is_known(path: str) -> bool:
-    name = final_name(path)
-    return bool(name == names.INDEX or names.parse_manifest(name) or _DATA.fullmatch(path))
+    folder, slash, name = path.rpartition("/")
+    path = folder + slash + final_name(name)
+    return bool(path == names.INDEX or names.parse_manifest(path) or _DATA.fullmatch(path))

@@ -88,7 +88,7 @@ class Copier:
         self._per_thread = threading.local()
         source.prefetch(self._ranks)
         self._files = {file.path: file for rank in self._ranks for file in source.rank(rank).section.files}
-        self.size = sum(map(_stored_size, self._files.values()))
+        self.size = sum(file.stored_size for file in self._files.values())
 
     def run(self, progress: Callable[[int], None], damaged_commit: bool = False) -> Copied:
         """`progress` gets about `size` in all: a byte counts half as it is sent, and half as it is checked.
@@ -141,7 +141,7 @@ class Copier:
         if faults := self._damaged(self._replica, {file.path for file in wanted}, half):
             self._require_sound_source(set(faults))
             raise StorageError(f"{_UNFAITHFUL}: {next(iter(faults.values()))}")
-        return sum(map(_stored_size, wanted))
+        return sum(file.stored_size for file in wanted)
 
     def _commit(self, metadata: Mapping[str, bytes]) -> None:
         run = self._destination
@@ -213,7 +213,7 @@ class Copier:
         if not hasattr(self._per_thread, "room"):
             self._per_thread.room = aligned(_CHUNK)
         room: memoryview = self._per_thread.room
-        size = _stored_size(file)
+        size = file.stored_size
 
         def chunks() -> Iterator[memoryview]:
             try:
@@ -229,7 +229,3 @@ class Copier:
                 raise self._source.missing(file.path) from None
 
         self._destination.backend.write(file.path, size, chunks)
-
-
-def _stored_size(file: File) -> int:
-    return file.size

@@ -56,7 +56,7 @@ class Verifier:
         paths = {damage.path for damage in damaged}
         self._sound.update(identity for identity, file in unread.items() if file.path not in paths)
         self.files += len(unread)
-        self.bytes += sum(file.size for file in unread.values())
+        self.bytes += sum(file.stored_size for file in unread.values())
         return problems + [Problem.of(damage) for damage in damaged]
 
 

@@ -42,12 +42,14 @@ class Pending:
 
 
 class Commits:
-    def __init__(self, run: Run, world: World, policy: Policy, inherited: list[int]) -> None:
+    def __init__(
+        self, run: Run, world: World, policy: Policy, inherited: list[int], incremental: bool
+    ) -> None:
         self._run, self._world, self._policy = run, world, policy
         self.channel = world.channel("commit")
         self.lineage = Lineage(max(inherited, default=0))
         self._unresumed = bool(inherited)
-        self._janitor = Janitor(run, world.job) if world.rank == 0 else None
+        self._janitor = Janitor(run, world.job, incremental) if world.rank == 0 else None
         self._chores = Worker("ckptio-retention") if world.rank == 0 else None
         self._must_look, self._looking = True, False
         self._failures: dict[int, Exception] = {}

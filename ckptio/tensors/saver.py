@@ -131,8 +131,10 @@ class Saver:
             save.draft = Draft(
                 save.attempt, records.encode(index), world.size, save.size, figures, started, 0.0
             )
+            save.draft.follow(assignment.placement)
         values = {name: value for name, value in flat.values.items() if world.rank in verdict.keepers[name]}
-        return save, Cargo(world.rank, assignment.placement, values), assignment.stream(flat), flat
+        cargo = Cargo(world.rank, assignment.placement, values, self.commits.lineage)
+        return save, cargo, assignment.stream(flat), flat
 
     def _write_now(self, save: Pending, cargo: Cargo, stream: Stream) -> None:
         """Write from the live tensors, in bounded memory. With nowhere to keep a snapshot, it is stored too."""

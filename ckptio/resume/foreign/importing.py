@@ -66,6 +66,7 @@ def import_foreign(
                 attempts.remove(run, attempts.contents(run, str(attempt)))
             raise
         draft = Draft(attempt, records.encode(view.index), 1, size, {}, started, 0.0, imported=True)
+        draft.follow(cargo.placement)
         return commit(run, draft, [manifest], Lineage())
     finally:
         run.unmark(attempt.job)
