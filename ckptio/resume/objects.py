@@ -35,6 +35,8 @@ def accessors(value: Any) -> Accessors | None:
 def plan_restore(saved: Saved, name: str, value: Any, access: Accessors) -> Callable[[], object]:
     """Tensors that fit are filled in place. The object's own loading code judges the rest."""
     get, put = access
+    if getattr(value, "follows_first_rank", False):
+        saved.followers.add(name)
     _, result = saved.restore(name, get(), resizable=lambda _: True)
 
     def apply() -> object:

@@ -42,6 +42,8 @@ class Saved:
         """By an optimizer's id: for each of its parameter groups, that group's position when it was saved."""
         self.leave_random = False
         """Set by an entry that finds the ranks in other roles, which the saved random streams would not suit."""
+        self.followers: set[str] = set()
+        """Entries for which, at another world size, the first rank's values stand for all."""
         self._cast = cast
 
     def look_at(self, view: Checkpoint, open_reader: OpenReader, cast: bool = False) -> None:
@@ -52,8 +54,8 @@ class Saved:
     def own_keeper(self, name: str) -> int | None:
         """The rank that stored this rank's values of an entry, if they are beyond doubt."""
         groups = self.checkpoint.entries[name].groups
-        if len(groups) == 1:
-            return groups[0][0]
+        if len(groups) == 1 or (name in self.followers and not self.same_world):
+            return min(group[0] for group in groups)
         return next((group[0] for group in groups if self.same_world and self.rank in group), None)
 
     def variants(self, name: str) -> Variants:
@@ -115,6 +117,8 @@ class Saved:
             return copies[0]
         if own := next((copy for copy in copies if self.same_world and self.rank in copy.ranks), None):
             return own
+        if not self.same_world and any(name.startswith(f"{entry}/") for entry in self.followers):
+            return min(copies, key=lambda copy: min(copy.ranks))
         if tag != "buffer":
             raise self.no_value(name)
         self.borrowed.append(name)  # As DDP does with running statistics at every step.

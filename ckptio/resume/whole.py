@@ -65,7 +65,7 @@ def plan_whole(saved: Saved, into: dict[Any, Any], skip: Collection[str]) -> Cal
             tensor = leaf(name, "tensor")
             return lambda: tensor
         variants = saved.variants(name)
-        if checkpoint.entries[name].kind == "loader" and len(variants) > 1:
+        if checkpoint.entries[name].kind in ("loader", "loaders") and len(variants) > 1:
             tree: Any = _Apart(variants, name)
         else:
             tree = saved.merge(variants, name, None, _Apart)
