@@ -74,7 +74,7 @@ def write_shards(folder, size):
 def streaming_loader(folder, **options):
     from streaming import StreamingDataLoader, StreamingDataset
 
-    dataset = StreamingDataset(local=str(folder), batch_size=BATCH, shuffle=True, predownload=100_000)
+    dataset = StreamingDataset(local=str(folder), batch_size=BATCH, shuffle=True, predownload=4096)
     return StreamingDataLoader(dataset, BATCH, **options)
 
 

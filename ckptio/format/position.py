@@ -90,7 +90,8 @@ class Position(Struct):
     seeded: bool = False
     """Whether this pass drew `seed`. Persistent workers keep that of an earlier one."""
     draws: dict[str, Any] = field(default_factory=dict)
-    """The generators that `iter` and the first batch drew from, as they were before."""
+    """The generators that this pass has drawn from, as they were before: by "iter", "begin", "first"
+    and "later"."""
     epochs: dict[str, int] = field(default_factory=dict)
     """What `set_epoch` had given the sampler and the dataset."""
     attributes: Any = None

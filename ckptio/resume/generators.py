@@ -7,14 +7,16 @@ import _random
 import ctypes
 import random
 import struct
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-_TWISTER = struct.Struct("<625I")  # The Mersenne Twister's 624 words, and its index.
+_WORDS = 624
+_TWISTER = struct.Struct(f"<{_WORDS + 1}I")  # The Mersenne Twister's words, and its index.
 
 
 def kind_of(value: object) -> str | None:
@@ -45,9 +47,13 @@ def as_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
+def _tensor_bytes(state: torch.Tensor) -> bytes:
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+
 def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
+        return _tensor_bytes(generator.get_state())
     if isinstance(generator, random.Random):
         _, words, gauss = generator.getstate()
         return _TWISTER.pack(*words), gauss
@@ -87,73 +93,112 @@ def derive_state(kind: str, state: Any, *parts: object) -> Any:
     return get_state(build(kind, state, derive_seed(state, *parts)))
 
 
-class _Watched:
-    """A global generator that is slow to read, and is therefore read only when its memory has changed.
+class _Global:
+    """A global generator, read and set through its own methods."""
 
-    Loaders look at the global generators around every batch. NumPy takes 80 microseconds to give its state,
-    and comparing its memory takes one. The memory is never interpreted or written.
-    """
-
-    def __init__(self, generator: Any, memory: Callable[[], object]) -> None:
-        self._generator, self._memory = generator, memory
-        self._seen: object = None
-        self._state: Any = None
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
 
     def get(self) -> Any:
-        memory = self._memory()
-        if memory is None or memory != self._seen:
-            self._remember(get_state(self._generator), memory)
-        return self._state
+        return get_state(self.generator)
 
     def set(self, state: Any) -> None:
         if isinstance(state, dict) and state["bit_generator"] != type(np.random.get_bit_generator()).__name__:
             np.random.set_bit_generator(build("numpy.Generator", state).bit_generator)
-        set_state(self._generator, state)
-        self._remember(state, self._memory())
-
-    def _remember(self, state: Any, memory: object) -> None:
-        # NumPy keeps a spare normal variate outside the memory that is compared.
-        spare = isinstance(state, dict) and state["has_gauss"]
-        self._state, self._seen = state, None if spare else memory
+        set_state(self.generator, state)
 
 
-_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
-_NUMPY: Any = np.random.random.__self__  # type: ignore[attr-defined]
-_PYTHON_MEMORY = (ctypes.c_char * _TWISTER.size).from_address(id(_PYTHON) + object.__basicsize__)
-assert _random.Random.__basicsize__ >= object.__basicsize__ + _TWISTER.size
-_NUMPY_BITS: Any = _NUMPY._bit_generator
-_NUMPY_MEMORY = (
-    (ctypes.c_char * _TWISTER.size).from_address(_NUMPY_BITS.ctypes.state_address)
-    if isinstance(_NUMPY_BITS, np.random.MT19937)
-    else None
-)
+# Loaders read the global generators around every batch. Python and NumPy convert their 625 words one by one,
+# which takes up to 80 microseconds; copying the memory takes less than one. The classes below do that, and
+# are used only if they give what the generator's own methods give.
 
 
-def _numpy_memory() -> bytes | None:
-    return _NUMPY_MEMORY.raw if _NUMPY_MEMORY and _NUMPY._bit_generator is _NUMPY_BITS else None
+def _memory(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
+def _fields(value: object, cls: type) -> Any:
+    """The C fields that `cls` gives an object."""
+    return _memory(id(value) + object.__basicsize__, cls.__basicsize__ - object.__basicsize__)
+
+
+class _Python(_Global):
+    """CPython's `Random` holds the index, and then the words."""
+
+    def __init__(self, generator: Any) -> None:
+        super().__init__(generator)
+        self._fields = _fields(generator, _random.Random)
+
+    def get(self) -> Any:
+        raw = self._fields.raw
+        return raw[4 : _TWISTER.size] + raw[:4], self.generator.gauss_next
+
+    def set(self, state: Any) -> None:
+        words, gauss = state
+        if len(words) != _TWISTER.size or int.from_bytes(words[-4:], "little") > _WORDS:
+            raise ValueError("This is not the state of a Python random generator.")
+        self._fields.raw, self.generator.gauss_next = words[-4:] + words[:-4], gauss
+
+
+class _NumPy(_Global):
+    """`MT19937` holds the words, and then the index. A spare normal variate lies in the `RandomState`."""
+
+    def __init__(self, generator: Any) -> None:
+        super().__init__(generator)
+        self._bits = generator._bit_generator
+        twister = type(self._bits) is np.random.MT19937
+        self._words = _memory(self._bits.ctypes.state_address, _TWISTER.size) if twister else None
+        self._fields = _fields(generator, np.random.RandomState)
+        self._seen = b""
+        self._rest: dict[str, Any] = {}
+
+    def get(self) -> Any:
+        if self._words is None or self.generator._bit_generator is not self._bits:
+            return super().get()
+        if (fields := self._fields.raw) != self._seen:
+            self._seen, self._rest = fields, super().get()
+        raw = self._words.raw
+        return self._rest | {"state": {"key": ("<u4", raw[:-4]), "pos": int.from_bytes(raw[-4:], "little")}}
+
+    def set(self, state: Any) -> None:
+        usual = self._words is not None and self._fields.raw == self._seen
+        if usual and state | {"state": None} == self._rest | {"state": None}:
+            (_, key), index = state["state"]["key"], state["state"]["pos"]
+            if len(key) == 4 * _WORDS and 0 <= index <= _WORDS:
+                self._words.raw = key + index.to_bytes(4, "little")  # type: ignore[union-attr]
+                return
+        super().set(state)
+
+
+def _fastest(direct: type[_Global], generator: Any) -> _Global:
+    if sys.implementation.name == "cpython" and (fast := direct(generator)).get() == get_state(generator):
+        return fast
+    return _Global(generator)
 
 
 _GLOBALS = {
-    "python": _Watched(_PYTHON, lambda: (_PYTHON_MEMORY.raw, _PYTHON.gauss_next)),
-    "numpy": _Watched(_NUMPY, _numpy_memory),
-    "torch": _Watched(torch.default_generator, lambda: None),
+    "python": _fastest(_Python, random.random.__self__),  # type: ignore[attr-defined]
+    "numpy": _fastest(_NumPy, np.random.random.__self__),  # type: ignore[attr-defined]
+    "torch": _Global(torch.default_generator),
 }
+_get_python, _get_numpy = _GLOBALS["python"].get, _GLOBALS["numpy"].get
+_get_torch = torch.default_generator.get_state
 
 
 def is_global(generator: object) -> bool:
-    return generator is _PYTHON or generator is _NUMPY or generator is torch.default_generator
+    return any(generator is known.generator for known in _GLOBALS.values())
 
 
 def get_globals() -> dict[str, Any]:
     """The states of this process's three global CPU generators, by kind."""
-    return {kind: generator.get() for kind, generator in _GLOBALS.items()}
+    return {"python": _get_python(), "numpy": _get_numpy(), "torch": _tensor_bytes(_get_torch())}
 
 
 def set_globals(states: Mapping[str, Any]) -> None:
     """Set those of the global CPU generators that `states` names."""
-    for kind, generator in _GLOBALS.items():
-        if kind in states:
-            generator.set(states[kind])
+    for kind, state in states.items():
+        if kind in _GLOBALS:
+            _GLOBALS[kind].set(state)
 
 
 def changed(states: Mapping[Any, Any], before: Mapping[Any, Any]) -> dict[Any, Any]:

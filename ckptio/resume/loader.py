@@ -109,7 +109,7 @@ class Resumable(Portable, Generic[T]):
         if latest is not None:
             # As with any loader, a new loop begins at the beginning.
             self._at = latest.snapshot() if self._after_break == "continue" else self._abandoned(latest)
-            if self._at.open or self.loader.persistent_workers:
+            if self._at.open or self._feed.one_at_a_time:
                 self._feed.stop(latest)
             self._pass = None
         self._pass = self._feed.start(self._at, self._place.name)
@@ -170,6 +170,7 @@ class Resumable(Portable, Generic[T]):
             self._feed.restore(at)
             self._place, self._at, self._pass = place, at, None
             self._restores += 1
+            randomness.take_restored()  # That of an earlier restore. This one's comes after the loaders.
             for note in notes if place.rank == 0 else ():
                 log.warning("Loader %r %s.", place.name, note)
 

@@ -5,23 +5,15 @@ from pathlib import Path
 import pytest
 
 from ckptio.agent import segments
-from tests.data.host import Host
+from tests.data.host import run
+from tests.data.loaders import write_shards
 
 
 @pytest.fixture(scope="session")
-def host():
-    """Runs jobs that need streaming, torchdata or Hugging Face datasets."""
-    with Host() as started:
-        yield started
-
-
-@pytest.fixture(scope="session")
-def shards(host, tmp_path_factory):
+def shards(tmp_path_factory):
     """A folder of streaming datasets: a (ids 0-47), b (100-123), c (200-223) and eval (900-911)."""
-    from tests.data.loaders import write_shards
-
     folder = tmp_path_factory.mktemp("shards")
-    host.run(1, write_shards, folder)
+    run(1, write_shards, folder)
     return folder
 
 

@@ -1,6 +1,9 @@
-"""Starts ranks from a process that has imported the data libraries, which take seconds, once."""
+"""`tests.support.ranks`, from a process that has imported ckptio and the data libraries once."""
 
 import atexit
+import contextlib
+import functools
+import gc
 import multiprocessing
 import os
 
@@ -29,6 +32,7 @@ def _serve(pipe):
 
     assert ckptio.Checkpointer
     assert ckptio.resumable
+    gc.freeze()
     ranks.CONTEXT = multiprocessing.get_context("fork")
     while request := pipe.recv():
         how, environment, world, args, kwargs = request
@@ -40,30 +44,32 @@ def _serve(pipe):
             pipe.send((False, error))
 
 
-class Host:
-    """`run` and `outcomes` are those of `tests.support.ranks`."""
+@functools.cache
+def _host():
+    ours, theirs = ranks.CONTEXT.Pipe()
+    ranks.CONTEXT.Process(target=_serve, args=(theirs,)).start()
+    theirs.close()
+    atexit.register(_leave, ours)
+    return ours
 
-    def __enter__(self):
-        self._pipe, theirs = ranks.CONTEXT.Pipe()
-        self._process = ranks.CONTEXT.Process(target=_serve, args=(theirs,))
-        self._process.start()
-        theirs.close()
-        return self
 
-    def __exit__(self, *_):
-        self._pipe.send(None)
-        self._process.join(10)
-        self._process.kill()
+def _leave(pipe):
+    with contextlib.suppress(OSError):
+        pipe.send(None)
 
-    def _ask(self, how, world, args, kwargs):
-        self._pipe.send((how, dict(os.environ), world, args, kwargs))
-        succeeded, result = self._pipe.recv()
-        if not succeeded:
-            raise result
-        return result
 
-    def run(self, world, *args, **kwargs):
-        return self._ask("run", world, args, kwargs)
+def _ask(how, world, *args, **kwargs):
+    pipe = _host()
+    try:
+        pipe.send((how, dict(os.environ), world, args, kwargs))
+        succeeded, result = pipe.recv()
+    except BaseException:
+        _host.cache_clear()  # After a timeout, the next test must not get this one's answer.
+        raise
+    if not succeeded:
+        raise result
+    return result
 
-    def outcomes(self, world, *args, **kwargs):
-        return self._ask("outcomes", world, args, kwargs)
+
+run = functools.partial(_ask, "run")
+outcomes = functools.partial(_ask, "outcomes")

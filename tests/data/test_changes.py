@@ -1,6 +1,8 @@
 """Another world size, worker count, batch size or dataset: every remaining sample once, or a refusal."""
 
+import itertools
 import logging
+import os
 
 import pytest
 import torch
@@ -10,8 +12,8 @@ from hypothesis import strategies as st
 import ckptio
 from ckptio.resume.data.dealing import Deal
 from tests.data import loaders
+from tests.data.host import outcomes, run
 from tests.data.training import train
-from tests.support.ranks import outcomes, run
 
 
 def ids_of(*jobs):
@@ -19,25 +21,25 @@ def ids_of(*jobs):
 
 
 @pytest.mark.parametrize("kind", ["distributed", "streaming"])
-def test_four_ranks_then_others_see_every_sample_once(tmp_path, host, shards, alone_with_streaming, kind):
+def test_four_ranks_then_others_see_every_sample_once(tmp_path, shards, alone_with_streaming, kind):
     size = 48 if kind == "streaming" else 47
     options = {"size": size, "shards": shards, "epochs": 1}
     jobs = [
-        host.run(4, train, tmp_path, kind, stop=2, batch_size=2, **options),
-        host.run(2, train, tmp_path, kind, stop=3, batch_size=3, workers=2, **options),
-        host.run(1, train, tmp_path, kind, stop=4, batch_size=1, **options),
-        host.run(3, train, tmp_path, kind, batch_size=4, workers=1, **options),
+        run(4, train, tmp_path, kind, stop=2, batch_size=2, **options),
+        run(2, train, tmp_path, kind, stop=3, batch_size=3, workers=2, **options),
+        run(1, train, tmp_path, kind, stop=4, batch_size=1, **options),
+        run(3, train, tmp_path, kind, batch_size=4, workers=1, **options),
     ]
     assert ids_of(*jobs) == list(range(size))
     assert len({(len(rank.events), str(rank.weights)) for rank in jobs[-1]}) == 1
 
 
 @pytest.mark.parametrize("kind", ["distributed", "streaming"])
-def test_a_run_is_exact_again_after_a_new_world_size(tmp_path, host, shards, alone_with_streaming, kind):
+def test_a_run_is_exact_again_after_a_new_world_size(tmp_path, shards, alone_with_streaming, kind):
     options = {"size": 48, "shards": shards, "workers": 2}
-    before = host.run(1, train, tmp_path, kind, stop=3, batch_size=5, **options)
-    whole = host.run(2, train, tmp_path, kind, save=[4], **options)
-    rest = host.run(2, train, tmp_path, kind, seed=7, **options)
+    before = run(1, train, tmp_path, kind, stop=3, batch_size=5, **options)
+    whole = run(2, train, tmp_path, kind, save=[4], **options)
+    rest = run(2, train, tmp_path, kind, seed=7, **options)
     assert [(rank.events[1:], rank.weights) for rank in whole] == [
         (rank.events, rank.weights) for rank in rest
     ]
@@ -45,22 +47,22 @@ def test_a_run_is_exact_again_after_a_new_world_size(tmp_path, host, shards, alo
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "in place", "distributed", "streaming"])
-def test_other_workers_and_batch_size(tmp_path, host, shards, alone_with_streaming, kind):
+def test_other_workers_and_batch_size(tmp_path, shards, alone_with_streaming, kind):
     options = {"size": 48, "shards": shards, "epochs": 1}
-    [whole] = host.run(1, train, tmp_path / "whole", kind, workers=2, **options)
-    [a] = host.run(1, train, tmp_path / "run", kind, stop=3, workers=2, **options)
-    [b] = host.run(1, train, tmp_path / "run", kind, seed=1, stop=5, workers=3, **options)
-    [c] = host.run(1, train, tmp_path / "run", kind, seed=2, batch_size=5, **options)
+    [whole] = run(1, train, tmp_path / "whole", kind, workers=2, **options)
+    [a] = run(1, train, tmp_path / "run", kind, stop=3, workers=2, **options)
+    [b] = run(1, train, tmp_path / "run", kind, seed=1, stop=5, workers=3, **options)
+    [c] = run(1, train, tmp_path / "run", kind, seed=2, batch_size=5, **options)
     assert (a + b + c).ids == whole.ids
 
 
 @pytest.mark.parametrize("method", ["stratified", "per_stream"])
-def test_streaming_batching_methods(tmp_path, host, shards, alone_with_streaming, method):
+def test_streaming_batching_methods(tmp_path, shards, alone_with_streaming, method):
     options = {"shards": shards, "epochs": 1, "data_options": {"names": "a b c", "batching_method": method}}
-    whole = host.run(2, train, tmp_path, "streaming", save=[3], **options)
-    [rest] = host.run(1, train, tmp_path, "streaming", batch_size=8, workers=2, **options)
+    whole = run(2, train, tmp_path, "streaming", save=[3], **options)
+    [rest] = run(1, train, tmp_path, "streaming", batch_size=8, workers=2, **options)
     assert sorted(rest.ids) == sorted(number for rank in whole for number in rank.ids[12:])
-    [refusal] = host.outcomes(1, train, tmp_path, "streaming", **options)
+    [refusal] = outcomes(1, train, tmp_path, "streaming", **options)
     assert isinstance(refusal, ckptio.StateMismatchError)
     assert method in str(refusal)
 
@@ -148,8 +150,8 @@ def streaming_refusals(shards):
             move("streaming", {}, {"data_options": options}, shards=shards)
 
 
-def test_changed_streaming_settings_are_refused(host, shards, alone_with_streaming):
-    host.run(1, streaming_refusals, shards)
+def test_changed_streaming_settings_are_refused(shards, alone_with_streaming):
+    run(1, streaming_refusals, shards)
 
 
 def test_new_data_between_epochs_is_logged(caplog):
@@ -159,3 +161,26 @@ def test_new_data_between_epochs_is_logged(caplog):
         second.load_state_dict(first.state_dict())
     assert "its length was 8 and is now 12" in caplog.text
     assert (second.epoch, len(list(second))) == (1, 3)
+
+
+def on_other_nodes(shards):
+    """Nodes share no memory, so one process can play each of them in turn."""
+    import streaming.base.dataset
+
+    streaming.base.dataset.maybe_init_dist = lambda: False
+    state, seen = None, []
+    for nodes, batches in [(2, 2), (3, 1), (4, 1), (3, None), (3, None)]:
+        for node in range(nodes):
+            os.environ.update(RANK=str(node), WORLD_SIZE=str(nodes), LOCAL_WORLD_SIZE="1")
+            loader = ckptio.resumable(loaders.make("streaming", batch_size=3, shards=shards))
+            if state:
+                loader.load_state_dict(state)
+            running = iter(loader)
+            seen += [number for ids, _ in itertools.islice(running, batches) for number in ids]
+        state = loader.state_dict()
+    return seen
+
+
+def test_streaming_on_any_number_of_nodes(shards, alone_with_streaming):
+    [seen] = run(1, on_other_nodes, shards)
+    assert sorted(seen[:48]) == sorted(seen[48:]) == list(range(48))

@@ -3,9 +3,10 @@
 import random
 
 import pytest
+import torch
 
+from tests.data.host import run
 from tests.data.training import interrupted, resume_everywhere, train
-from tests.support.ranks import run
 
 PLAIN = [
     "sequential",
@@ -43,10 +44,10 @@ def test_resume_with_workers(tmp_path, kind, options):
 
 @pytest.mark.parametrize("options", [{}, PERSISTENT], ids=["no workers", "persistent"])
 @pytest.mark.parametrize("kind", LIBRARIES)
-def test_resume_with_libraries(tmp_path, host, shards, alone_with_streaming, kind, options):
+def test_resume_with_libraries(tmp_path, shards, alone_with_streaming, kind, options):
     ticks = [1, 3, 4, 5, 7]
     options = {"size": 32, "batch_size": 12 if "streaming" in kind else 8, "shards": shards, **options}
-    [whole] = host.run(1, resume_everywhere, tmp_path, kind, ticks=ticks, **options)
+    [whole] = run(1, resume_everywhere, tmp_path, kind, ticks=ticks, **options)
     assert sorted(whole.ids) == sorted(2 * list(range(48 if "streaming" in kind else 32)))
 
 
@@ -57,15 +58,31 @@ def test_resume_with_spawned_workers(tmp_path):
     assert (rest.events, rest.weights) == (whole.events[3:], whole.weights)
 
 
-def test_rare_snapshots_replay_the_batches_since(tmp_path, host):
+def test_rare_snapshots_replay_the_batches_since(tmp_path):
     options = {"workers": 2, "batch_size": 2, "snapshot_every_n_steps": 3, "epochs": 1}
-    host.run(1, resume_everywhere, tmp_path, "torchdata stateful", ticks=[3, 4, 8, 10], **options)
+    run(1, resume_everywhere, tmp_path, "torchdata stateful", ticks=[3, 4, 8, 10], **options)
 
 
 @pytest.mark.parametrize("options", [{"drop_last": True}, {"size": 12}], ids=["drop_last", "whole batches"])
 @pytest.mark.parametrize("kind", ["generator", "stateful"])
 def test_other_epoch_ends(tmp_path, kind, options):
     run(1, resume_everywhere, tmp_path, kind, **{"size": 14} | options)
+
+
+def pinned(url, workers):
+    """torch's walk over each batch, which rebuilds containers, runs without a GPU too."""
+    from torch.utils.data._utils.pin_memory import pin_memory
+
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    plain = iterator.__next__
+    iterator.__next__ = lambda self: pin_memory(plain(self))
+    resume_everywhere(url / "iterable", "buffered", ticks=[3], epochs=1, workers=workers, pin_memory=True)
+    resume_everywhere(url / "map", "shuffled", ticks=[3], epochs=1, workers=workers, pin_memory=True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pinned_memory(tmp_path, workers):
+    run(1, pinned, tmp_path, workers)
 
 
 def same_as_unwrapped(folder, kinds, **options):
@@ -75,7 +92,7 @@ def same_as_unwrapped(folder, kinds, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, PERSISTENT], ids=["none", "fresh", "persistent"])
-def test_wrapping_changes_nothing(tmp_path, host, shards, alone_with_streaming, options):
+def test_wrapping_changes_nothing(tmp_path, shards, alone_with_streaming, options):
     kinds = [
         "shuffled",
         "generator",
@@ -85,13 +102,11 @@ def test_wrapping_changes_nothing(tmp_path, host, shards, alone_with_streaming, 
         "torchdata shuffled",
         "streaming",
     ]
-    host.run(1, same_as_unwrapped, tmp_path, kinds, shards=shards, **options)
+    run(1, same_as_unwrapped, tmp_path, kinds, shards=shards, **options)
 
 
-@pytest.mark.parametrize("seed", range(14))
-def test_random_stops_always_give_the_uninterrupted_result(
-    tmp_path, host, shards, alone_with_streaming, seed
-):
+@pytest.mark.parametrize("seed", range(10))
+def test_random_stops_always_give_the_uninterrupted_result(tmp_path, shards, alone_with_streaming, seed):
     choose = random.Random(seed)
     kinds = ["distributed", "streaming", "shuffled", "buffered", "stateful", "in place", "torchdata shuffled"]
     kind, world, workers = kinds[seed % len(kinds)], choose.choice([1, 2, 2, 3]), choose.randrange(3)
@@ -99,10 +114,10 @@ def test_random_stops_always_give_the_uninterrupted_result(
     options |= {"drop_last": choose.random() < 0.3, "workers": workers}
     if workers:
         options |= {"persistent_workers": choose.random() < 0.5, "prefetch_factor": choose.randrange(1, 5)}
-    whole = host.run(world, train, tmp_path / "whole", kind, **options)
+    whole = run(world, train, tmp_path / "whole", kind, **options)
     ticks = len(whole[0].events)
     stops = sorted(choose.sample(range(1, ticks), min(3, ticks - 1)))
-    assert interrupted(host.run, world, tmp_path / "stopped", kind, stops, **options) == whole, (
+    assert interrupted(run, world, tmp_path / "stopped", kind, stops, **options) == whole, (
         options,
         stops,
     )

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 
 import ckptio
 from tests.data import loaders
+from tests.data.host import run
 from tests.data.training import Trainer, interrupted, resume_everywhere, seed_all, train
-from tests.support.ranks import run
 
 
 @pytest.mark.parametrize("stop", [6, 7], ids=["on the last batch", "after the loop"])
@@ -34,10 +34,10 @@ def test_prefetched_batches_do_not_count(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["buffered", "hugging face shuffled"])
-def test_a_shuffle_buffer_gives_each_id_once(tmp_path, host, kind):
-    [stopped] = interrupted(host.run, 1, tmp_path / "stopped", kind, [2, 4], epochs=1)
+def test_a_shuffle_buffer_gives_each_id_once(tmp_path, kind):
+    [stopped] = interrupted(run, 1, tmp_path / "stopped", kind, [2, 4], epochs=1)
     assert sorted(stopped.ids) == list(range(22)) != stopped.ids
-    assert [stopped] == host.run(1, train, tmp_path / "whole", kind, epochs=1)
+    assert [stopped] == run(1, train, tmp_path / "whole", kind, epochs=1)
 
 
 def test_a_sampler_with_its_own_generator_in_epoch_three(tmp_path):
@@ -88,9 +88,9 @@ def roll_back(url, kind, **options):
     ],
 )
 def test_resume_takes_effect_on_a_loader_that_was_iterated(
-    tmp_path, host, shards, alone_with_streaming, kind, workers
+    tmp_path, shards, alone_with_streaming, kind, workers
 ):
-    host.run(1, roll_back, tmp_path, kind, shards=shards, workers=workers, persistent_workers=bool(workers))
+    run(1, roll_back, tmp_path, kind, shards=shards, workers=workers, persistent_workers=bool(workers))
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "in place", "late draws", "distributed", "stateful"])
@@ -306,8 +306,8 @@ def count_odd_batches(shards):
     return first.state_dict()["samples"], [n for batch in (*seen, *second) for n in batch["inner"]["ids"]]
 
 
-def test_the_shape_of_a_batch_does_not_matter(host, shards, alone_with_streaming):
-    [(samples, ids)] = host.run(1, count_odd_batches, shards)
+def test_the_shape_of_a_batch_does_not_matter(shards, alone_with_streaming):
+    [(samples, ids)] = run(1, count_odd_batches, shards)
     assert (samples, sorted(ids)) == (40, list(range(48)))
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import ckptio
+from ckptio.resume import generators
+from tests.data.host import run
 from tests.data.loaders import place
-from tests.support.ranks import run
 
 
 def draw():
@@ -70,3 +71,26 @@ def on_gpu(url, seed, start_first):
 @pytest.mark.parametrize("started_at_resume", [True, False])
 def test_cuda(tmp_path, started_at_save, started_at_resume):
     assert run(1, on_gpu, tmp_path, 0, started_at_save) == run(1, on_gpu, tmp_path, 1, started_at_resume)
+
+
+def test_the_quick_path_to_the_global_generators_agrees_with_their_own_methods():
+    draws = [
+        random.random,
+        random.gauss,
+        np.random.random,
+        np.random.normal,
+        lambda: np.random.binomial(99, 0.4),
+    ]
+    owners = {
+        "python": random.random.__self__,
+        "numpy": np.random.random.__self__,
+        "torch": torch.default_generator,
+    }
+    choose, states = random.Random(0), [generators.get_globals()]
+    for _ in range(300):
+        if choose.random() < 0.3:
+            generators.set_globals(wanted := choose.choice(states))
+            assert generators.get_globals() == wanted
+        choose.choice(draws)()
+        states.append(generators.get_globals())
+        assert states[-1] == {kind: generators.get_state(owner) for kind, owner in owners.items()}

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 import ckptio
 from ckptio.cli import main
 from tests.data import loaders
+from tests.data.host import run
 from tests.data.training import Trainer
-from tests.support.ranks import run
 
 
 def save(url):

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import ckptio
 from ckptio.agent import segments
 from tests.data import loaders
+from tests.data.host import outcomes, run
 from tests.data.training import Trainer, seed_all
 from tests.support.ranks import Died
 
@@ -58,9 +59,9 @@ def train_and_eval(url, shards, seed, wrap_late, **options):
         (2, True, {"num_workers": 1, "persistent_workers": True}),
     ],
 )
-def test_train_continues_at_120_and_eval_at_0(tmp_path, host, shards, world, wrap_late, options):
-    whole = host.run(world, train_and_eval, tmp_path, shards, 0, wrap_late, **options)
-    rest = host.run(world, train_and_eval, tmp_path, shards, 50, wrap_late, **options)
+def test_train_continues_at_120_and_eval_at_0(tmp_path, shards, world, wrap_late, options):
+    whole = run(world, train_and_eval, tmp_path, shards, 0, wrap_late, **options)
+    rest = run(world, train_and_eval, tmp_path, shards, 50, wrap_late, **options)
     assert [at for at, _ in rest] == [(120, 0)] * world
     assert [result for _, result in rest] == [result for _, result in whole]
     assert sum(len(result.ids) for _, result in rest) == 40
@@ -78,8 +79,8 @@ def resumed_in_a_spawned_worker(shards):
     assert ids(second) == ids(batches)
 
 
-def test_spawned_workers_find_the_moved_dataset(host, shards):
-    host.run(1, resumed_in_a_spawned_worker, shards)
+def test_spawned_workers_find_the_moved_dataset(shards):
+    run(1, resumed_in_a_spawned_worker, shards)
 
 
 def other_job(shards, connection):
@@ -114,8 +115,8 @@ def beside_another_job(shards):
     assert not list(segments.ROOT.glob(f"{prefix}_*"))
 
 
-def test_another_job_live_or_killed_changes_nothing(host, shards):
-    host.run(1, beside_another_job, shards)
+def test_another_job_live_or_killed_changes_nothing(shards):
+    run(1, beside_another_job, shards)
 
 
 def cached(shards, cache):
@@ -140,11 +141,11 @@ def killed_after(folder, shards, last):
     return trainer.result().ids
 
 
-def test_a_restart_after_sigkill_needs_no_clean_up_and_leaves_nothing(tmp_path, host, shards):
-    assert host.outcomes(1, killed_after, tmp_path, shards, 5) == [Died(-signal.SIGKILL)]
+def test_a_restart_after_sigkill_needs_no_clean_up_and_leaves_nothing(tmp_path, shards):
+    assert outcomes(1, killed_after, tmp_path, shards, 5) == [Died(-signal.SIGKILL)]
     killed = (tmp_path / "prefixes").read_text().split()[1]
     assert list(segments.ROOT.glob(f"{killed}_*"))
-    assert host.run(1, killed_after, tmp_path, shards, None) == [list(range(20, 48))]
+    assert run(1, killed_after, tmp_path, shards, None) == [list(range(20, 48))]
     for prefix in (tmp_path / "prefixes").read_text().split():
         assert not list(segments.ROOT.glob(f"{prefix}_*"))
     assert not any(path.exists() for path in segments.lock_files(killed))
@@ -158,8 +159,8 @@ def one_cache_for_two(shards, cache):
     return len(ids(wrap(cached(shards, cache))))
 
 
-def test_two_live_datasets_cannot_share_a_cache(tmp_path, host, shards):
-    assert host.run(1, one_cache_for_two, shards, tmp_path) == [48]
+def test_two_live_datasets_cannot_share_a_cache(tmp_path, shards):
+    assert run(1, one_cache_for_two, shards, tmp_path) == [48]
 
 
 def unknown_streaming(shards):
@@ -174,8 +175,8 @@ def unknown_streaming(shards):
         wrap(loaders.streaming_dataset(shards))
 
 
-def test_an_unknown_streaming_is_refused(host, shards):
-    host.run(1, unknown_streaming, shards)
+def test_an_unknown_streaming_is_refused(shards):
+    run(1, unknown_streaming, shards)
 
 
 class EveryOther(IterableDataset):
@@ -196,5 +197,21 @@ def filtered(shards):
     assert ids(second) == ids(batches) != []
 
 
-def test_a_streaming_dataset_inside_another_is_replayed_in_its_epoch(host, shards):
-    host.run(1, filtered, shards)
+def test_a_streaming_dataset_inside_another_is_replayed_in_its_epoch(shards):
+    run(1, filtered, shards)
+
+
+def iterated_twice(shards):
+    loader = wrap(loaders.streaming_dataset(shards))
+    expected = ids(wrap(loaders.streaming_dataset(shards)))
+    batches = older = iter(loader)
+    next(batches)
+    batches = iter(loader)
+    with pytest.raises(ckptio.CheckpointError, match="was iterated again"):
+        next(older)
+    del older
+    assert ids(batches) == expected
+
+
+def test_a_new_loop_replaces_the_one_before(shards):
+    run(1, iterated_twice, shards)

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import ckptio
 from tests.data import loaders
-from tests.support.ranks import Died, outcomes, run
+from tests.data.host import outcomes, run
+from tests.support.ranks import Died
 
 
 def send(number, processes):

@@ -6,8 +6,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ckptio
 from tests.data import loaders
+from tests.data.host import run
 from tests.data.training import Trainer
-from tests.support.ranks import run
 
 
 def test_it_passes_for_its_loader():

@@ -186,9 +186,14 @@ class Attributes:
                 vars(self._at(path[:-1]))[path[-1]] = _plain_copy(value, float("inf"))
         self.set_generators(saved["generators"])
 
-    def derived(self, *parts: object) -> dict[str, Any]:
-        """What to restore where the saved attributes do not apply: today's, with new random streams."""
+    def derived(self, saved: Mapping[str, Any], *parts: object) -> dict[str, Any]:
+        """What to restore for other ranks or data: the saved counters, and new streams from today's."""
         now = self.capture()
+        now["values"] |= {
+            path: value
+            for path, value in saved["values"].items()
+            if type(value) is int and type(self._baseline.get(path)) is int and self._baseline[path] <= 0
+        }
         now["generators"] = {
             path: (kind, generators.derive_state(kind, state, *parts))
             for path, (kind, state) in now["generators"].items()

@@ -82,6 +82,13 @@ class Feed:
         """Whether the same copies of the dataset serve every pass."""
         return self.loader.persistent_workers or not self.loader.num_workers
 
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whether a new pass ends the one before, because they would share workers or a dataset's place."""
+        if self.loader.num_workers:
+            return self.loader.persistent_workers
+        return self.order.kind == "stateful" or bool(streams.within(self.loader.dataset))
+
     def between(
         self, epoch: int, after: Position | None = None, workers: list[Worker] | None = None
     ) -> Position:

@@ -90,8 +90,9 @@ def fit(
     if moved or changes:
         # Today's generators tell which ranks are meant to agree; the saved ones belong to other ranks.
         parts = (at.epoch, at.batches)
-        at.attributes = feed.reader.attributes.derived(*parts)
-        at.sampler.attributes, at.sampler.generators = feed.order.own.derived(*parts), None
+        at.attributes = feed.reader.attributes.derived(at.attributes, *parts)
+        at.sampler.attributes = feed.order.own.derived(at.sampler.attributes, *parts)
+        at.sampler.generators = None
         at.draws, at.seeded = {}, False
     if moved or changes or now.workers != before.workers:
         if now.workers and at.seed is not None:

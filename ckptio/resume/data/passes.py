@@ -16,7 +16,7 @@ from ckptio.errors import StateMismatchError
 from ckptio.format.position import Position, Worker
 from ckptio.resume import updates
 from ckptio.resume.data.order import Order, Step
-from ckptio.resume.data.reader import FETCH, PASS, SKIP, Begin, Reader, Reply, Task, thaw
+from ckptio.resume.data.reader import FETCH, PASS, SKIP, Begin, Reader, Reply, Report, Task, thaw
 from ckptio.resume.data.tape import Tape
 from ckptio.resume.data.workers import Workers
 
@@ -101,7 +101,7 @@ class Pass:
         number, samples, _, _, report = reply
         index = number % len(self._reports)
         checks = self.at.workers[index].checks
-        if samples is None or (checks and report and report[2] not in checks):
+        if samples is None or (checks and report and report.check not in checks):
             fault = "ended early" if samples is None else "gave other samples"
             raise StateMismatchError(
                 f"Loader {name!r} cannot continue its epoch: its dataset {fault} when it was replayed, so "
@@ -111,11 +111,11 @@ class Pass:
         if report and self.at.kind == "replayed":
             self._take(index, report)
 
-    def _take(self, index: int, report: Any) -> None:
+    def _take(self, index: int, report: Report) -> None:
         latest = self._reports[index]
-        latest.random.update(report[0])
+        latest.random.update(report.random)
         if not self._local:
-            latest.state = report[1]
+            latest.state = report.state
         if self.at.kind != "replayed":
             # A replay starts from the beginning of the pass; its reports matter only to the next pass.
             worker = self.at.workers[index]
@@ -136,8 +136,8 @@ class Pass:
                 self._take(index, report)
                 if at.kind != "replayed":
                     worker.replay = 0
-                elif report[2] is not None:
-                    worker.checks += (report[2],)
+                elif report.check is not None:
+                    worker.checks += (report.check,)
             if ended:
                 self._live.discard(index)
                 worker.ended = at.kind == "stateful"

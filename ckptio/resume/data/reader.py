@@ -2,9 +2,10 @@
 
 import copy
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -22,9 +23,9 @@ FETCH, SKIP, PASS = range(3)
 Task = tuple[int, int, Any, "Begin | None"]
 """A serial number, what is asked, the indices or the batch size, and with a reader's first task `Begin`."""
 
-Reply = tuple[int, int | None, bool, Any, Any]
+Reply = tuple[int, int | None, bool, Any, "Report | None"]
 """The task's number, the samples in the batch (None without one), whether the dataset has ended, the batch,
-and at times a report: the global generators that have changed, the state, and the batch's digest."""
+and at times a report."""
 
 _MOST_PLAIN = 100_000  # A dataset's attribute with more items than this is its data, not its state.
 
@@ -45,6 +46,16 @@ class Begin:
     saved: Worker | None
     """What to load first. None if the reader is where it should be; an empty one means as it first was."""
     seek: streams.Seek | None
+
+
+@dataclass
+class Report:
+    """The state that a batch leaves. Not a tuple or a dict, which `pin_memory` would take apart."""
+
+    random: dict[str, Any]
+    """The global generators that have changed since the last report."""
+    state: bytes | None
+    check: int | None
 
 
 class Reader(Dataset[Reply]):
@@ -69,6 +80,7 @@ class Reader(Dataset[Reply]):
         self._original: dict[str, Any] = {}  # Shared by copies: each pass without workers makes one.
         self._items: Iterator[Any] | None = None
         self._iterator: Any = None
+        self._undo: list[Callable[[], None]] = []
         self._ended, self._fetched = False, 0
         self._reported: dict[str, Any] = {}
 
@@ -103,10 +115,12 @@ class Reader(Dataset[Reply]):
         loaded = "dataset" in state and (midway or not is_hugging_face(self.dataset))
         if loaded:
             self.dataset.load_state_dict(state["dataset"])
+            if is_hugging_face(self.dataset):  # It would start from the loaded place every time.
+                self._undo.append(partial(self.dataset.load_state_dict, None))
         if self._indexed or self._ended:
             return
-        for dataset in streams.within(self.dataset) if begin.seek else ():
-            begin.seek.install(dataset)  # type: ignore[union-attr]
+        if begin.seek:
+            self._undo += map(begin.seek.install, streams.within(self.dataset))
         self._items = self._iterator = iter(self.dataset)
         if self._kind == "stateful" and not (is_stateful(self.dataset) or is_stateful(self._iterator)):
             raise ConfigError(
@@ -130,10 +144,9 @@ class Reader(Dataset[Reply]):
     def close(self) -> None:
         """Take back what `begin` left on the user's dataset."""
         self._items = self._iterator = None
-        if self._kind == "stateful" and is_hugging_face(self.dataset):
-            self.dataset.load_state_dict(None)  # It would start from the loaded place every time.
-        for dataset in streams.within(self.dataset) if not self._indexed else ():
-            streams.Seek.remove(dataset)
+        undo, self._undo = self._undo, []
+        for step in undo:
+            step()
 
     def _fetch(self, wanted: Any) -> tuple[int | None, Any]:
         dataset = self.dataset
@@ -142,7 +155,7 @@ class Reader(Dataset[Reply]):
                 return 1, self.collate(dataset[wanted])
             many = getattr(dataset, "__getitems__", None)
             samples = many(wanted) if many else [dataset[index] for index in wanted]
-            return len(wanted) if hasattr(wanted, "__len__") else len(samples), self.collate(samples)
+            return len(wanted if hasattr(wanted, "__len__") else samples), self.collate(samples)
         if self._ended or self._items is None:
             return None, None
         samples = list(islice(self._items, wanted or 1))
@@ -162,18 +175,20 @@ class Reader(Dataset[Reply]):
         report = None
         check = self._kind == "replayed" and count is not None and self._fetched.bit_count() == 1
         if check or self._fetched == 1 or (self.in_worker and asked == FETCH and self._due()):
-            report = (*self._report(), digest(batch) if check else None)
+            report = self._report(digest(batch) if check else None)
         return number, count, self._ended, batch if asked == FETCH else None, report
 
     def _due(self) -> bool:
         return self._ended or (self._kind != "replayed" and self._fetched % self._every == 0)
 
-    def _report(self) -> tuple[dict[str, Any], bytes | None]:
+    def _report(self, check: int | None) -> Report | None:
         if self._fetched == 1:
             self.attributes.search()
         if not self.in_worker:
-            return {}, None
+            return Report({}, None, check)
         before, self._reported = self._reported, generators.get_globals()
         # Pickled here, because the queue pickles later, in a thread, while the next batch is being read.
-        state = self.state()
-        return generators.changed(self._reported, before), pickle.dumps(state) if state else None
+        state, random = self.state(), generators.changed(self._reported, before)
+        if self._indexed and not (state or random):
+            return None
+        return Report(random, pickle.dumps(state) if state else None, check)

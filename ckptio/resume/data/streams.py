@@ -63,8 +63,9 @@ class Seek:
     turn: int = 0
     """The worker that gets the first step of `deal`."""
 
-    def install(self, dataset: Any) -> None:
-        """Stand in for two of the dataset's methods, for one iteration."""
+    def install(self, dataset: Any) -> Callable[[], None]:
+        """Stand in for two of the dataset's methods, for one iteration. Returns what ends that iteration."""
+        work: list[Any] = []
 
         def resume_incr_epoch() -> tuple[int, int]:
             nodes = self.canonical_nodes or dataset.num_canonical_nodes or _default_nodes(dataset)
@@ -73,7 +74,7 @@ class Seek:
             return self.epoch, 0
 
         def get_work(epoch: int, sample_in_epoch: int) -> Any:
-            self.remove(dataset)
+            remove()
             # One worker of the node computes the epoch for all, with a function that is found by name.
             module: Any = sys.modules["streaming.base.dataset"]
             generate = module.generate_work
@@ -85,14 +86,21 @@ class Seek:
                 ids = dataset._get_work(epoch, sample_in_epoch)
             finally:
                 module.generate_work = generate
-            return ids[ids != -1][self.skip :] if self.skip else ids
+            work.append(ids[ids != -1][self.skip :] if self.skip else ids)
+            return work[0]
+
+        def remove() -> None:
+            if vars(dataset).get("_get_work") is get_work:  # Not those of a later pass.
+                del dataset._resume_incr_epoch, dataset._get_work
+
+        def close() -> None:
+            remove()
+            # Streaming's threads would go on polling and downloading until its next iteration.
+            if (iterator := vars(dataset).get("_iterator")) and any(iterator.sample_ids is i for i in work):
+                iterator.non_blocking_exit()
 
         vars(dataset).update(_resume_incr_epoch=resume_incr_epoch, _get_work=get_work)
-
-    @staticmethod
-    def remove(dataset: Any) -> None:
-        for name in ("_resume_incr_epoch", "_get_work"):
-            vars(dataset).pop(name, None)
+        return close
 
     def _dealt(self, deal: Deal, order: Any, world: Any) -> Any:
         """The sample ids by node, rank, worker, batch and place, padded with -1, as streaming wants them."""
