@@ -12,7 +12,7 @@ from typing import Any
 
 from ckptio import composer_yaml
 from ckptio.errors import ConfigError
-from ckptio.store.retention import Best
+from ckptio.store.policy import Best
 from ckptio.store.run import DEFAULT_TIMEOUT
 from ckptio.store.writers import Writer, check_options, find_writer, writer_names
 
@@ -97,6 +97,8 @@ def read_yaml(
                 f"'{SECTION}:' in {path} should hold indented options, such as 'url: runs/first'."
             )
         options = {str(key): section[key] for key in section if key not in (overridden or ())}
+        for key in options.keys() & {"url", "load_path"}:
+            _refuse_null_parts(path, section, key)
         return {
             key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
             if OmegaConf.is_config(value)
@@ -106,12 +108,25 @@ def read_yaml(
     except yaml.MarkedYAMLError as error:
         # Its own text may quote the line, and the line may hold a credential.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+        hint = " Indent with plain spaces, not tabs or non-breaking ones." * (
+            str(error.problem).endswith(("cannot start any token", "not allowed in this context"))
+        )
+        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.{hint}") from None
     except OmegaConfBaseException as error:
         key = f" at {error.full_key!r}" if error.full_key else ""
         raise ConfigError(f"Cannot read {path}{key}: {str(error).splitlines()[0]}") from None
     except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _refuse_null_parts(path: str | os.PathLike[str], section: Any, key: str) -> None:
+    """OmegaConf writes an empty value into a string as "None", and runs at one URL resume each other."""
+    written = dict(section.items_ex(resolve=False))[key]
+    for part in re.findall(r"\$\{[^${}]+\}", written) if isinstance(written, str) else ():
+        section[key] = part
+        if part != written and f"{part}}}" not in written and section[key] is None:
+            raise ConfigError(f"{path}: {part} in '{SECTION}.{key}' has no value. Give it one.")
+    section[key] = written
 
 
 def _nearest(word: object, valid: Iterable[str]) -> str:

@@ -20,7 +20,6 @@ from ckptio.store.policy import Best, Policy, keep, line, unranked
 from ckptio.store.run import Run
 from ckptio.store.stock import Stock
 from ckptio.store.threads import within
-from ckptio.store.verify import Verifier
 
 __all__ = [
     "Best",
@@ -207,6 +206,8 @@ class Planner:
         return reasons
 
     def _is_good(self, commit: Commit, cleanup: Cleanup) -> bool:
+        from ckptio.store.verify import Verifier  # It brings NumPy, which `ckptio ls` has no time for.
+
         try:
             problems = Verifier().check(Checkpoint(self._run, commit))
         except NotFoundError:  # A running job has pruned it meanwhile.
