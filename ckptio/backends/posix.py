@@ -53,7 +53,8 @@ class PosixBackend(Backend):
                 os.close(fd)
 
     def _open(self, path: str) -> int:
-        return nfs.insisting(lambda name: os.open(name, os.O_RDONLY), self._path(path))
+        # A regular file ignores O_NONBLOCK. A named pipe in its place would block until the deadline.
+        return nfs.insisting(lambda name: os.open(name, os.O_RDONLY | os.O_NONBLOCK), self._path(path))
 
     def write(self, path: str, size: int, chunks: Chunks) -> None:
         with self._errors("write", path):

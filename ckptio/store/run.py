@@ -12,6 +12,7 @@ from ckptio.format.records import Commit
 from ckptio.store.threads import in_parallel, within
 
 DEFAULT_TIMEOUT = 600.0
+_SMALL = 16 << 20
 
 
 class Run:
@@ -39,8 +40,13 @@ class Run:
         return within(self.timeout, f"Reading {self.where(path)}", lambda: self._get(path, limit))
 
     def _get(self, path: str, limit: int) -> bytes:
-        data = self.backend.get(path, limit + 1)
-        if len(data) > limit:
+        # Nearly every file is small. A large one is measured before it is read, to refuse a huge one at once.
+        first = min(limit, _SMALL)
+        data = self.backend.get(path, first + 1)
+        size = self.backend.size(path) if first < len(data) <= limit else len(data)
+        if first < size <= limit:
+            data = self.backend.get(path, limit + 1)
+        if max(size, len(data)) > limit:
             raise CorruptError(f"{self.where(path)} is larger than the limit of {limit >> 20} MiB.")
         return data
 
