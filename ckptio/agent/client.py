@@ -93,7 +93,8 @@ class Client:
     def written(self, number: int) -> str:
         """Wait until the node's part of a save is durable. Returns its manifest's digest."""
         with self._changed:
-            if not self._changed.wait_for(lambda: number in self._written or self._loss, self._timeout):
+            # The agent's own deadline gives the better message, so it gets a moment longer.
+            if not self._changed.wait_for(lambda: number in self._written or self._loss, self._timeout + 3):
                 raise StorageError(
                     f"The agent of rank {self._rank} on {socket.gethostname()} did not finish writing within "
                     f"{self._timeout:g} s. If the storage is just slow, raise `timeout`."

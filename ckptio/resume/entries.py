@@ -254,12 +254,7 @@ class State:
                     views = Targets()
                     views.encode([named.view(p) for p in trained for named in known[id(p)]], entry.name)
                     weights += [(leaf, moments + bool(group.get("amsgrad"))) for leaf in views.leaves]
-        once = {
-            parts(leaf)[0][1].data_ptr(): leaf
-            for leaf in targets.leaves
-            if isinstance(leaf, Sharded) and leaf.regions
-        }
-        once |= {leaf.data_ptr(): leaf for leaf in targets.leaves if isinstance(leaf, Tensor)}
+        once = {found[0][1].data_ptr(): leaf for leaf in targets.leaves if (found := parts(leaf))}
         weights += [(leaf, 1) for leaf in once.values()]
         size = sum(_share(leaf, world_size) * weight for leaf, weight in weights)
         tensors = (tensor for leaf, _ in weights for _, tensor in parts(leaf))
@@ -312,9 +307,9 @@ def _holds_objects(value: Any, depth: int) -> bool:
 
 def _plan_data(saved: Saved, entry: Entry, stored: str) -> Callable[[], None]:
     name = entry.name
+    tree: Any = [stored]
     if stored == "tensor":
-        tensor = saved.fresh(name, saved.copy(name))
-        tree, result = stored, lambda: tensor
+        result = saved.decode(tree, name, lambda name, _: saved.fresh(name, saved.copy(name)))
     else:
         tree, result = saved.restore(name, entry.value, resizable=lambda _: False)
     if tree is not None and not isinstance(entry.parent, MutableMapping | list):

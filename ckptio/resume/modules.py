@@ -32,8 +32,8 @@ class Named(NamedTuple):
     """This rank holds none of it, and so never updates its optimizer state."""
 
 
-def as_it_is(tensor: Tensor) -> Tensor:
-    return tensor
+def as_it_is(value: Any) -> Any:
+    return value
 
 
 class ModuleState:

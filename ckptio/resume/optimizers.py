@@ -1,6 +1,7 @@
 """Optimizers, with their state under the names of the parameters and not their positions."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -74,10 +75,12 @@ class OptimizerState:
         self._offer_for_later(flat)
         state = {}
         for position, parameter in zip(positions, self._parameters, strict=True):
+            # The parts of a flat parameter share one step count, which must not come back as a tied tensor.
+            own = deepcopy if len(self._named[id(parameter)]) > 1 else as_it_is
             for named in self._named[id(parameter)] if position in packed["state"] else ():
                 if not named.absent:
                     state[named.key] = {
-                        key: named.view(value) if _is_like(value, key, parameter) else value
+                        key: named.view(value) if _is_like(value, key, parameter) else own(value)
                         for key, value in packed["state"][position].items()
                     }
         # The outer groups are the ones that a scheduler changes.
@@ -245,14 +248,18 @@ class OptimizerState:
         for parameter, values in state.items():
             loaded = optimizer.state[parameter]
             for key, value in values.items():
-                was_cast = (
-                    isinstance(loaded.get(key), Tensor) and getattr(value, "dtype", None) != loaded[key].dtype
-                )
-                if not custom or was_cast:
+                if not custom or _was_cast(value, loaded.get(key)):
                     loaded[key] = value
         for groups_of in (optimizer, self._outer):
             for group, found in zip(groups_of.param_groups, settings, strict=True):
                 group.update(found)
+
+
+def _was_cast(given: object, loaded: object) -> bool:
+    """Whether `loaded` is what torch's loading made of `given`, and not a subclass's own doing."""
+    if isinstance(given, Tensor) and isinstance(loaded, Tensor):
+        return given.dtype != loaded.dtype
+    return type(given) is type(loaded) and isinstance(given, list | tuple | dict | str)
 
 
 def _settings_at(groups: list[dict[str, Any]], at: int) -> dict[str, Any]:

@@ -186,7 +186,7 @@ class Saved:
         """Plan to fill the tensors in a live value. Returns the saved tree, and what gives the restored value.
 
         The tree is `None` if only tensors differ, so that the live value is the restored one. A `resizable`
-        tensor is replaced if it does not fit.
+        tensor is replaced if it does not fit. Without `keep_own`, only the live dict's keys are restored.
         """
         live = Targets()
         live.buffers = buffers
@@ -219,7 +219,14 @@ class Saved:
             return self.fresh(name, copy, tag, target.device if isinstance(target, torch.Tensor) else None)
 
         tree = self.tree(name, live, live_tree, keep_own)
-        result = self.decode(tree, name, leaf)
+        # A pipeline stage must not read the rest of a model that was saved whole.
+        found = None if keep_own else members(tree, name)
+        mine = (
+            tree
+            if found is None
+            else {key: item for _, key, item in found if type(key) is str and key in value}
+        )
+        result = self.decode(mine, name, leaf)
         if missing := [
             key for key, target in targets.items() if type(target) is Sharded or not resizable(key)
         ]:

@@ -26,7 +26,7 @@ class Run:
     ) -> None:
         self.backend = open_backend(url, storage_options, timeout)
         self.url = self.backend.url
-        self.address = self.url if os.path.isabs(self.url) else os.fspath(url)
+        self.address = os.fspath(url) if "://" in os.fspath(url) else self.url
         """What another process needs to open the same run. Unlike `url`, it may hold credentials."""
         self.timeout = timeout
 

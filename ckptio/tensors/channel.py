@@ -40,7 +40,7 @@ class Channel:
         """Called now and then during a wait, to end it by raising."""
         self.broken: CoordinationError | None = None
         self._store, self._name = store, name
-        self._round = 0
+        self._round = self._answered = 0
         self._reply_keys: list[str] = []
 
     def round(
@@ -134,7 +134,7 @@ class Channel:
         """Give the others a moment to fetch the last reply: the leader's exit may take the store along."""
         deadline = time.monotonic() + 5
         with suppress(RuntimeError):
-            for rank in self.members[1:] if self.leads else ():
+            for rank in self.members[1:] if self.leads and self._answered == self._round else ():
                 while self._store.check([self._key(rank)]) and time.monotonic() < deadline:
                     time.sleep(0.001)
 
@@ -189,7 +189,7 @@ class Channel:
         # Everyone has come to this round, so everyone has read the last one's reply.
         for key in self._reply_keys:
             self._store.delete_key(key)
-        self._reply_keys = self._put(self._key("reply"), reply)
+        self._reply_keys, self._answered = self._put(self._key("reply"), reply), self._round
         return reply, cause
 
     def _wait(self, what: str, keys: list[str]) -> None:

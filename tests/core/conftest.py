@@ -1,0 +1,12 @@
+import pytest
+
+from ckptio.agent import protocol, visits
+
+
+@pytest.fixture
+def url(tmp_path):
+    """A run's folder. Agents that a test's crashes leave behind are sent home afterwards."""
+    path = tmp_path / "run"
+    yield path
+    for address in protocol.addresses(str(path)):
+        visits.dismiss(address)

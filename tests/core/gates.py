@@ -1,0 +1,36 @@
+"""A storage whose data writes can be held up or failed from outside, in whichever process does them."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from ckptio.backends.posix import PosixBackend
+from ckptio.errors import StorageError
+
+
+class GatedBackend(PosixBackend):
+    """gated:///path is that folder. Beside it, `hold` stalls writes and `fail` fails those that it names."""
+
+    def __init__(self, url, options, timeout):
+        super().__init__(url.removeprefix("gated://"), options, timeout)
+        self.gates = Path(self.url).parent
+
+    def write(self, path, size, chunks):
+        (self.gates / "writing").touch()
+        while (self.gates / "hold").exists():
+            time.sleep(0.005)
+        if (self.gates / "fail").exists() and (self.gates / "fail").read_text() in path:
+            raise StorageError(f"Cannot write {path}: No space left on device.")
+        super().write(path, size, chunks)
+
+
+def gated(url):
+    """The folder's gated URL, with the backend installed for this process and its agent."""
+    site = url.parent / f"site-{os.getpid()}"
+    info = site / "gates-1.dist-info"
+    info.mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Name: gates\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[ckptio.backends]\ngated = tests.core.gates:GatedBackend\n")
+    sys.path.append(str(site))
+    return f"gated://{url}"

@@ -1,0 +1,371 @@
+"""Saves through the agent hold the values of their own step, and their failures are never lost."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import ckptio
+from ckptio.agent import protocol, visits
+from ckptio.tensors import background
+from tests.core.gates import gated
+from tests.core.training import assert_same, build, eventually, own_agent, rank, train
+from tests.support.ranks import outcomes, run
+
+
+def steps(url):
+    return [info.step for info in ckptio.list_checkpoints(url)]
+
+
+def _slow_storage(url):
+    state = {"w": torch.zeros(1000), "note": 0}
+    with ckptio.Checkpointer(gated(url), state, memory_interval=1) as checkpointer:
+        (url.parent / "hold").touch()
+        for step in (100, 101, 102, 103):
+            state["w"].fill_(step + rank() / 2)
+            state["note"] = step
+            future = checkpointer.save(step, durable=step == 100)
+            if step == 100:
+                stored = future
+            else:
+                assert (future.result().step, future.result().source) == (step, "memory")
+        assert not stored.done() and steps(url) == []
+        dist.barrier()
+        (url.parent / "hold").unlink(missing_ok=True)
+        return stored.result()
+
+
+def test_snapshots_pass_a_slow_save_which_keeps_its_own_values(url):
+    first, second = run(2, _slow_storage, url)
+    assert first == second == ckptio.list_checkpoints(url)[0]
+    assert 0 < first.blocked < first.elapsed and first.size == 8000 and first.rate > 0
+    assert_same(
+        ckptio.load(url),
+        {"w": ckptio.ByRank({0: torch.full((1000,), 100.0), 1: torch.full((1000,), 100.5)}), "note": 100},
+    )
+
+
+def _back_to_back(url):
+    state = {"w": torch.zeros(100_000)}
+    with ckptio.Checkpointer(url, state) as checkpointer:
+        for step in range(1, 9):
+            state["w"].fill_(step)
+            checkpointer.save(step, durable=step % 4 != 3)
+            for _ in range(5):
+                total = torch.tensor([rank() + step])
+                dist.all_reduce(total)
+                assert total == 2 * step + 1
+
+
+@pytest.mark.parametrize(
+    "launcher", [{"LOCAL_RANK": None, "GROUP_RANK": None, "RANK": None}, {"LOCAL_RANK": 0}], ids=str
+)
+def test_no_save_is_dropped_and_collectives_are_undisturbed_whatever_the_launcher_says(url, launcher):
+    run(2, _back_to_back, url, env=launcher)
+    assert steps(url) == [1, 2, 4, 5, 6, 8]
+    assert all(ckptio.load(url, step=step)["w"].eq(step).all() for step in steps(url))
+
+
+def _moments(optimizer):
+    return [state[key] for state in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+
+
+def _meddle(url, fused):
+    """The late copy is held back until the user's code has run, which is the worst that timing could do."""
+    model = torch.nn.Linear(2100, 2100, bias=False)
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    model.weight.grad = torch.randn(2100, 2100)
+    optimizer.step()
+    (array, capsule) = aliases = [], []
+    deeds = {
+        "in place": lambda: [moment.zero_() for moment in _moments(optimizer)],
+        "through data": lambda: [
+            tensor.data.mul_(2).add_(1) for tensor in (model.weight, *_moments(optimizer))
+        ],
+        "through a view": lambda: _moments(optimizer)[0].view(-1)[5:].fill_(3),
+        "through numpy": lambda: _moments(optimizer)[1].numpy().fill(4),
+        "a step without hooks": lambda: type(optimizer).step.__wrapped__(optimizer),
+        "load_state_dict": lambda: optimizer.load_state_dict(
+            {
+                **optimizer.state_dict(),
+                "state": {0: {k: v + 1 for k, v in optimizer.state[model.weight].items()}},
+            }
+        ),
+        "an earlier array": lambda: array[0].fill(5),
+        "an earlier capsule": lambda: capsule[0].fill_(6),
+    }
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}, keep_last=1) as checkpointer:
+        copier, go, deferred = checkpointer._saver.background._copier, threading.Event(), []
+        checkpointer.resume()
+        submit = copier.submit
+        copier.submit = lambda job: (deferred.append(name), submit(lambda: (go.wait(), job())))
+        for step, (name, deed) in enumerate(deeds.items()):
+            if name == "an earlier array":
+                array.append(_moments(optimizer)[0].numpy())
+                capsule.append(torch.from_dlpack(_moments(optimizer)[1]))
+            expected = [tensor.detach().clone() for tensor in (model.weight, *_moments(optimizer))]
+            go.clear()
+            future = checkpointer.save(step)
+            deed()
+            go.set()
+            future.result()
+            found = ckptio.load(url)
+            moments = found["optimizer"]["state"]["weight"]
+            assert_same([found["model"]["weight"], moments["exp_avg"], moments["exp_avg_sq"]], expected, name)
+    return deferred, aliases and list(deeds)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_nothing_that_follows_save_can_change_the_checkpoint(url, fused):
+    ((deferred, deeds),) = run(1, _meddle, url, fused)
+    assert deferred == deeds[:-2]
+
+
+def _step_after_save(url):
+    model = torch.nn.Linear(2100, 2100, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    model.weight.grad = torch.ones(2100, 2100)
+    optimizer.step()
+    before = [moment.data_ptr() for moment in _moments(optimizer)]
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}) as checkpointer:
+        copier = checkpointer._saver.background._copier
+        submit = copier.submit
+        copier.submit = lambda job: submit(lambda: (time.sleep(0.2), job()))
+        checkpointer.save(1)
+        optimizer.step()
+    assert [moment.data_ptr() for moment in _moments(optimizer)] == before
+    assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_a_step_waits_for_the_late_copy_instead_of_moving_the_state(url):
+    run(1, _step_after_save, url)
+
+
+def _failing(url, then):
+    with ckptio.Checkpointer(gated(url), {"w": torch.full((9,), rank())}, keep_last=1) as checkpointer:
+        checkpointer.save(1).result()
+        (url.parent / "fail").write_text("rank-00001")
+        dist.barrier()
+        assert "No space left" in str(checkpointer.save(2).exception())
+        dist.barrier()
+        (url.parent / "fail").unlink(missing_ok=True)
+        with pytest.raises(ckptio.StorageError, match="No space left"):
+            checkpointer.save(3) if then == "save" else getattr(checkpointer, then)()
+        assert steps(url) == [1]
+        if then != "close":
+            checkpointer.save(4)
+
+
+@pytest.mark.parametrize("then", ["save", "wait", "close"])
+def test_a_failure_on_one_node_reaches_every_rank_once(url, then):
+    run(2, _failing, url, then, nodes=2)
+    assert steps(url) == ([1] if then == "close" else [4])
+
+
+def _agent_dies(url):
+    with ckptio.Checkpointer(gated(url), {"w": torch.ones(9) * rank()}) as checkpointer:
+        (url.parent / "hold").touch()
+        future = checkpointer.save(1)
+        if rank() == 1:
+            eventually((url.parent / "writing").exists)
+            own_agent().kill()
+            (url.parent / "hold").unlink()
+        with pytest.raises(ckptio.CoordinationError, match="agent of rank 1 .* has died"):
+            checkpointer.wait()
+        assert future.exception() and steps(url) == []
+        dist.barrier()
+        assert checkpointer.save(2).done()
+
+
+def test_a_dead_agent_fails_its_save_at_once_and_later_saves_block(url):
+    run(2, _agent_dies, url, nodes=2)
+    assert steps(url) == [2]
+
+
+def _usage(process):
+    return process.num_threads(), process.num_fds(), len(process.children())
+
+
+def _many_saves(url, count):
+    gc.disable()
+    state = build("fsdp2")
+    state["bulk"] = torch.ones(1 << 18) * rank()
+    train(state, range(1))
+    samples = []
+    with ckptio.Checkpointer(url, state, keep_last=2, memory_interval=1) as checkpointer:
+        processes = [psutil.Process(), *([own_agent()] if rank() == 0 else [])]
+        for step in range(1, count + 1):
+            checkpointer.save(step, durable=step % 4 == 0)
+            if step in (count // 5, count):
+                checkpointer.wait()
+                dist.barrier()
+                eventually(lambda: not any(t.name == "ckptio-io" for t in threading.enumerate()))
+                samples.append([(_usage(process), process.memory_info().rss) for process in processes])
+                dist.barrier()
+        staged = checkpointer._saver.background._staging.size
+    assert staged <= 2 * (state["bulk"].nbytes + 8000)
+    for (usage_before, memory_before), (usage_after, memory_after) in zip(*samples, strict=True):
+        assert all(after <= before + 1 for before, after in zip(usage_before, usage_after, strict=True))
+        assert memory_after < memory_before + (8 << 20)
+    assert not psutil.Process().children()
+    assert "ckptio" not in Path("/proc/self/maps").read_text().replace("ckptio/", "")
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("ckptio")]
+
+
+@pytest.mark.parametrize("count", [200, pytest.param(1000, marks=pytest.mark.slow)])
+def test_resources_stay_flat_with_the_collector_off_and_nothing_is_left(url, count):
+    run(2, _many_saves, url, count)
+    assert steps(url) == [count - 4, count]
+    assert not protocol.addresses(str(url))
+
+
+def _short_of_memory(url, spare):
+    if rank() == 1:
+        background.spare_memory = lambda: spare
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("ckptio").addHandler(handler)
+    with ckptio.Checkpointer(
+        url, {"w": torch.ones(1000) * rank()}, memory_interval=1, save_interval=3
+    ) as checkpointer:
+        checkpointer._saver.background.pause()
+        for step in (1, 2, 3):
+            checkpointer.maybe_save(step)
+        return checkpointer._saver.background._staging.size, " ".join(messages)
+
+
+@pytest.mark.parametrize(
+    ("spare", "staged", "words"), [(0, 0, "Saves will block"), (5000, 4000, "Snapshots will wait")]
+)
+def test_with_too_little_memory_on_one_node_all_use_less_and_say_so(url, spare, staged, words):
+    (first, said), (second, _) = run(2, _short_of_memory, url, spare, nodes=2)
+    assert first == second == staged and words in said
+    assert steps(url)[-1] == 3
+
+
+def _in_cgroup(url, group):
+    from ckptio.agent.buffers import spare_memory
+
+    (group / "cgroup.procs").write_text(str(os.getpid()))
+    state = {"w": torch.ones(64 << 20)}
+    assert spare_memory() < state["w"].nbytes
+    with ckptio.Checkpointer(url, state) as checkpointer:
+        checkpointer.resume()
+        assert checkpointer.save(1).done()
+
+
+def test_a_cgroup_limit_counts(url):
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    top, limit = (
+        (f"memory{own['memory']}", "limit_in_bytes") if "memory" in own else (own.get("", "/")[1:], "max")
+    )
+    group = Path("/sys/fs/cgroup", top, f"ckptio-test-{os.getpid()}")
+    try:
+        try:
+            group.mkdir()
+            (group / f"memory.{limit}").write_text(str(440 << 20))
+        except OSError as error:
+            pytest.skip(f"cannot make a memory cgroup here: {error}")
+        run(1, _in_cgroup, url, group)
+    finally:
+        if group.exists():
+            eventually(lambda: not (group / "cgroup.procs").read_text())
+            group.rmdir()
+    assert steps(url) == [1]
+
+
+def _prepared(url):
+    state = build("plain") | {"bulk": torch.ones(1 << 20)}
+    with ckptio.Checkpointer(url, state) as checkpointer:
+        checkpointer.resume()
+        staging = checkpointer._saver.background._staging
+        checkpointer._saver.background._copier.drain()
+        touched = os.fstat(staging.buffers[0].fd).st_blocks * 512
+        train(state, range(1))
+        size = checkpointer.save(1).result().size
+        assert size - 4096 <= touched and staging.size == size
+        assert "torch" not in Path(f"/proc/{own_agent().pid}/maps").read_text()
+
+
+def test_the_buffer_is_ready_before_the_first_save_and_the_agent_has_no_torch(url):
+    run(1, _prepared, url)
+
+
+def _as_nobody(address, result):
+    os.setuid(65534)
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.connect(address)
+        result.send(stranger.recv(1))
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_cannot_reach_the_agent(url):
+    with ckptio.Checkpointer(url, {"w": torch.ones(1)}) as checkpointer:
+        checkpointer.save(1).result()
+        (address,) = protocol.addresses(str(url))
+        ours, theirs = multiprocessing.Pipe()
+        stranger = multiprocessing.get_context("fork").Process(target=_as_nobody, args=(address, theirs))
+        stranger.start()
+        assert ours.poll(30) and ours.recv() == b""
+        stranger.join()
+        assert visits.inquire(address).steps == [1]
+
+
+def test_storage_that_only_this_process_sees_is_written_without_the_agent():
+    state = {"w": torch.arange(3)}
+    with ckptio.Checkpointer(f"memory://{os.urandom(4).hex()}", state) as checkpointer:
+        assert checkpointer.save(1).done()
+        assert_same(ckptio.load(checkpointer.config.url), state)
+
+
+def _refused_on_one_rank(url):
+    state = {"note": object() if rank() else 1}
+    with ckptio.Checkpointer(url, state) as checkpointer:
+        with pytest.raises(ckptio.CheckpointError, match="On rank 1: Cannot save 'note'"):
+            checkpointer.save(1)
+        state["note"] = 2
+        checkpointer.save(2)
+
+
+def test_a_value_refused_on_one_rank_fails_the_save_on_all_and_the_next_works(url):
+    assert outcomes(2, _refused_on_one_rank, url) == [None, None]
+    assert steps(url) == [2]
+
+
+def test_each_save_and_resume_logs_one_line(url, caplog):
+    for _ in range(2):
+        with ckptio.Checkpointer(url, {"w": torch.ones(250)}) as checkpointer:
+            checkpointer.save(checkpointer.resume() + 1)
+    new, saved, resumed, _ = [record.getMessage() for record in caplog.records]
+    assert "new run" in new and all(
+        words in saved for words in ("step 1", "1 kB", "blocked", "committed after", "/s")
+    )
+    assert all(words in resumed for words in ("Resumed step 1", "from storage", "1 kB", "/s"))
+
+
+def _on_a_terminal():
+    from ckptio.log import progress
+
+    ours, theirs = os.openpty()
+    os.environ["TERM"] = "xterm"
+    with open(theirs, "w") as sys.stderr, progress("Loading [b]step 1", 2000) as advance:
+        time.sleep(1.05)
+        advance(1000)
+    sys.stderr = sys.__stderr__
+    return os.read(ours, 1 << 16).decode()
+
+
+def test_a_long_load_shows_a_bar_on_a_terminal():
+    (shown,) = run(1, _on_a_terminal)
+    assert "Loading [b]step 1" in shown and "1.0/2.0 kB" in shown
