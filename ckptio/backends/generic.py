@@ -87,7 +87,8 @@ class GenericBackend(Backend):
 
     def write(self, path: str, size: int, chunks: Chunks) -> None:
         # An open file ties up the connection, so no other thread's call may come between its chunks.
-        with self._turn():
+        # memory:// has no connection, and one lock for all its URLs, which `chunks` may need to read another.
+        with nullcontext() if self.in_process else self._turn():
             file = self._call("write", path, _open_new)
             try:
                 for chunk in chunks():
