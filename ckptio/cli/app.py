@@ -1,5 +1,6 @@
 """The table of commands, and running one of them."""
 
+import gc
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -33,8 +34,26 @@ COMMANDS = {
 
 def main(args: Sequence[str] | None = None) -> int:
     """Run a command, by default the one in `sys.argv`, and return its exit code."""
-    words = list(sys.argv[1:] if args is None else args)
-    return exit_code_of(lambda: typer.main.get_command(_app(words))(words, prog_name="ckptio"))
+    if args is not None:
+        return exit_code_of(lambda: _run(list(args)))
+    # The process is ours. Importing an S3 client makes many objects and no garbage: looking through them
+    # again and again, and once more at the exit, would be a good part of a short command.
+    gc.set_threshold(200_000)
+    try:
+        return main(sys.argv[1:])
+    finally:
+        gc.freeze()
+
+
+def _run(words: list[str]) -> None:
+    match words:
+        case ["ls", target, "--json"] | ["ls", "--json", target] | ["ls", target] if not target.startswith(
+            "-"
+        ):
+            # Typer imports Pydantic to check any string, which takes longer than the rest of a listing.
+            import_module("ckptio.cli.ls").ls(target, as_json=len(words) == 3)
+        case _:
+            typer.main.get_command(_app(words))(words, prog_name="ckptio")
 
 
 def _app(words: list[str]) -> typer.Typer:

@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 
 from ckptio.errors import CorruptError
 from ckptio.format import records
+from ckptio.format.position import Progress, summarize
 from ckptio.format.records import Copy
 from ckptio.format.values import LEAF_TAGS, MAX_DEPTH, Decoder, members
 from ckptio.store.checkpoint import Checkpoint
 
-OPAQUE = ("random", "loader", "loaders")
+LOADERS = ("loader", "loaders")
+"""Kinds of entries: one loader, and those of a trainer by name."""
+
+OPAQUE = ("random", *LOADERS)
 """Kinds of entries whose insides are ckptio's own business, and are shown only on request."""
 
 _SHORT = reprlib.Repr()
@@ -81,6 +85,21 @@ class _Printable(Decoder):
 
 def value_of(tree: Any, name: str) -> Any:
     return _Printable(lambda name, _: f"<tensor {name}>").decode(tree, name)
+
+
+def positions(checkpoint: Checkpoint, entry: str) -> list[tuple[str, Progress]]:
+    """Where the loaders of an entry stand: a name and a row for each group of ranks."""
+    groups, several = checkpoint.entries[entry].groups, checkpoint.entries[entry].kind == "loaders"
+    checkpoint.prefetch(group[0] for group in groups)
+    found: dict[str, dict[int, object]] = {}
+    for group in groups:
+        stored = Decoder(lambda name, tag: None).decode(checkpoint.tree(entry, group[0]), entry)
+        named = (
+            {f"{entry}/{key}": at["position"] for key, at in stored.items()} if several else {entry: stored}
+        )
+        for name, position in named.items():
+            found.setdefault(name, {}).update(dict.fromkeys(group, position))
+    return [(name, row) for name, by_rank in found.items() for row in summarize(name, by_rank)]
 
 
 def describe_value(variants: Sequence[Variant], name: str) -> str:

@@ -1,23 +1,24 @@
 """`ckptio diff`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Annotated, Any
 
-import msgspec
 import typer
+from msgspec.structs import asdict
 
 from ckptio.cli import contents
 from ckptio.cli.arguments import Json, Target, open_checkpoint, open_run
-from ckptio.cli.contents import OPAQUE, Variant, is_under
+from ckptio.cli.contents import LOADERS, OPAQUE, Variant, is_under
 from ckptio.cli.exits import Code
 from ckptio.cli.output import Styled, counted, print_json, print_table, say
 from ckptio.cli.statistics import compare
 from ckptio.errors import ConfigError, NotFoundError
 from ckptio.format import records
-from ckptio.format.position import Progress, summarize
 from ckptio.format.records import Commit, Copy
+from ckptio.format.regions import whole
 from ckptio.log import log, progress
 from ckptio.store.catalog import candidates, nothing_at
 from ckptio.store.checkpoint import Checkpoint
@@ -138,11 +139,13 @@ def _tensors(before: Checkpoint, after: Checkpoint, key: str) -> tuple[list[_Dif
     names = [name for name in before.tensors | after.tensors if is_under(name, key)]
     found: dict[str, _Difference] = {}
     pairs: list[tuple[str, Copy, Copy]] = []
+    digests = _digests(before), _digests(after)
     for name in names:
         old, new = (side.copies(name) if name in side.tensors else [] for side in (before, after))
         matched = _match(old, new)
         if matched and all((a.dtype, a.shape) == (b.dtype, b.shape) for a, b in matched):
-            pairs += ((name, a, b) for a, b in matched)
+            if not all((known := digests[0](name, a)) and known == digests[1](name, b) for a, b in matched):
+                pairs += ((name, a, b) for a, b in matched)
             continue
         text = _arrow(contents.describe_type(old), contents.describe_type(new))
         if old and new and not matched:
@@ -160,6 +163,23 @@ def _tensors(before: Checkpoint, after: Checkpoint, key: str) -> tuple[list[_Dif
             details = {"elements": change.elements, "changed": change.changed, "largest": change.largest}
             found[name] = _Difference(name, "tensor", "changed", text, details)
     return [found[name] for name in names if name in found], len(names) - len(found)
+
+
+def _digests(checkpoint: Checkpoint) -> Callable[[str, Copy], object]:
+    """Gives the digests of a tensor's pieces, if an incremental save has stored them: equal ones spare a read."""
+
+    @cache
+    def by_offset(rank: int) -> dict[int, str]:
+        pieces = checkpoint.rank(rank).section.pieces
+        return dict(zip(pieces.offset, pieces.digest, strict=False))
+
+    def of(name: str, copy: Copy) -> object:
+        if not all(by_offset(rank) for rank, _ in copy.shards):
+            return None
+        located = checkpoint.locate(name, copy, whole(copy.shape))
+        return {(piece, part): by_offset(rank)[offset] for rank, offset, piece, part in located}
+
+    return of
 
 
 def _match(old: list[Copy], new: list[Copy]) -> list[tuple[Copy, Copy]]:
@@ -181,8 +201,8 @@ def _values(before: Checkpoint, after: Checkpoint, key: str) -> tuple[list[_Diff
             continue
         kinds = [side.entries[name].kind if name in side.entries else "" for side in (before, after)]
         (old_text, old_json), (new_text, new_json) = (
-            _describe(name, kinds[0], a),
-            _describe(name, kinds[1], b),
+            _describe(before, name, kinds[0], a),
+            _describe(after, name, kinds[1], b),
         )
         text = _arrow(old_text, new_text)
         if old_text == new_text:
@@ -211,19 +231,18 @@ def _by_rank(variants: list[Variant]) -> object:
     return {records.encode(tree): sorted(ranks) for ranks, tree in variants}
 
 
-def _describe(name: str, kind: str, variants: list[Variant]) -> tuple[str, Any]:
+def _describe(checkpoint: Checkpoint, name: str, kind: str, variants: list[Variant]) -> tuple[str, Any]:
     if not variants:
         return "", None
     if kind == "random":
         return "random state", None
-    if kind != "loader":
+    if kind not in LOADERS:
         return contents.describe_value(variants, name), contents.values_json(variants, name)
-    decoded = [(ranks, contents.value_of(tree, name)) for ranks, tree in variants]
-    rows = summarize(name, {rank: value for ranks, value in decoded for rank in ranks})
-    text = "; ".join(_position(row, len(rows) > 1) for row in rows[:3]) + "; ..." * (len(rows) > 3)
-    return text, msgspec.to_builtins(rows)
-
-
-def _position(row: Progress, with_ranks: bool) -> str:
-    text = f"epoch {row.epoch}, batch {row.batches:,}, sample {row.samples:,}"
-    return f"{text} on {contents.describe_ranks(row.ranks)}" if with_ranks else text
+    rows = contents.positions(checkpoint, name)
+    texts = []
+    for key, row in rows[:3]:
+        text = f"epoch {row.epoch}, batch {row.batches:,}, sample {row.samples:,}"
+        if len(row.ranks) < checkpoint.commit.world_size:
+            text += f" on {contents.describe_ranks(row.ranks)}"
+        texts.append(text if key == name else f"{key.removeprefix(f'{name}/')}: {text}")
+    return "; ".join(texts) + "; ..." * (len(rows) > 3), [{"key": key, **asdict(row)} for key, row in rows]

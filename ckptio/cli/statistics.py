@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from math import hypot, sqrt
+from math import hypot, isnan, sqrt
 from typing import Any
 
 import numpy as np
@@ -77,24 +77,28 @@ class Change:
 
     def add(self, before: NDArray[np.uint8], after: NDArray[np.uint8], dtype: str) -> None:
         word = f"u{min(before.shape[1], 8)}"
-        differs = (before.view(word) != after.view(word)).any(axis=1)
+        differs = before.view(word) != after.view(word)
+        differs = differs[:, 0] if differs.shape[1] == 1 else differs.any(axis=1)
         count = int(np.count_nonzero(differs))
         self.elements += len(before)
         self.changed += count
-        if not count:
+        if not count or (gap := _largest_gap(before, after, dtype)) is None:
             return
-        old, new = (as_numbers(raw.view(word)[differs].view(np.uint8), dtype) for raw in (before, after))
-        if old is None or new is None:
-            return
-        if (
-            old.dtype.kind in "iu"
-        ):  # Exact, and without overflow: the difference always fits the unsigned type.
-            gaps = (np.maximum(old, new) - np.minimum(old, new)).view(f"u{old.itemsize}")
-        else:
-            gaps = np.abs(np.subtract(new, old, dtype=np.result_type(old, np.float64)))
-        gap = gaps.max().item()
-        if self.largest is None or gap != gap or gap > self.largest:
+        if isnan(
+            gap
+        ):  # An unchanged NaN or Inf gives that too. Leaving those out is slow, so it comes second.
+            gap = _largest_gap(before[differs], after[differs], dtype) or 0.0
+        if self.largest is None or isnan(gap) or gap > self.largest:
             self.largest = gap
+
+
+def _largest_gap(before: NDArray[np.uint8], after: NDArray[np.uint8], dtype: str) -> float | None:
+    old, new = as_numbers(before, dtype), as_numbers(after, dtype)
+    if old is None or new is None:
+        return None
+    if old.dtype.kind in "iu":  # Exact: the difference always fits the unsigned type.
+        return int((np.maximum(old, new) - np.minimum(old, new)).view(f"u{old.itemsize}").max())
+    return float(np.abs(np.subtract(new, old, dtype=np.result_type(old, np.float64))).max())
 
 
 def measure(

@@ -1,5 +1,9 @@
 import itertools
+import os
 import shutil
+import subprocess
+import sys
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -189,3 +193,23 @@ def test_a_mirror_of_a_run_that_prunes(cli, tmp_path, copy):
     assert "--same-run" in cli("cp", source, copy, code=6).err
     cli("cp", source, copy, "--same-run")
     assert (steps(source), steps(copy)) == ([3], [1, 2, 3])
+
+
+def test_a_killed_copy_shows_nothing_and_is_continued(cli, trained, minio, s3_url):
+    reached = threading.Event()
+
+    def hold(request):
+        reached.set()
+        request.hang()
+
+    with Proxy(minio.port) as proxy:
+        proxy.inject(hold, method="PUT", where=lambda request: "rank-00001" in request.path)
+        words = [sys.executable, "-m", "ckptio", "cp", trained, s3_url, "--newest"]
+        with subprocess.Popen(words, env={**os.environ, "AWS_ENDPOINT_URL": proxy.endpoint}) as process:
+            try:
+                assert reached.wait(120)
+            finally:
+                process.kill()
+    assert steps(s3_url) == []
+    cli("cp", trained, s3_url, "--newest")
+    assert "No damage in 1 checkpoint " in cli("verify", s3_url).out

@@ -78,6 +78,7 @@ def test_keys_types_and_bits(cli, tmp_path):
         "same nan": (tensor(math.nan), tensor(math.nan)),
         "empty": (torch.zeros(0), torch.zeros(0)),
         "to nan": (tensor(1.0, 2.0), tensor(math.nan, 9.0)),
+        "beside nan": (tensor(math.nan, math.inf, 1), tensor(math.nan, math.inf, 4)),
         "sign": (tensor(0.0), tensor(-0.0)),
         "long": (tensor(-(2**63)), tensor(2**63 - 1)),
         "half": (tensor(1, 2, dtype=torch.bfloat16), tensor(1, 2.5, dtype=torch.bfloat16)),
@@ -93,6 +94,7 @@ def test_keys_types_and_bits(cli, tmp_path):
         name: (found[name]["changed"], found[name]["largest"]) for name in found if "largest" in found[name]
     } == {
         "to nan": (2, "nan"),
+        "beside nan": (1, 3),
         "sign": (1, 0),
         "long": (1, 2**64 - 1),
         "half": (1, 0.5),

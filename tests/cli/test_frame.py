@@ -72,6 +72,13 @@ def test_a_yaml_file_stands_for_its_run(cli, trained, tmp_path):
     assert re.search("run.yaml.*keep_lst.*keep_last", cli("ls", file, code=2).err)
 
 
+def test_a_path_need_not_be_unicode(cli, tmp_path):
+    run = save(tmp_path / os.fsdecode(b"caf\xe9"), [1])
+    for command in ("ls", "show", "verify"):
+        cli(command, run, "--json")
+    assert r"caf\udce9" in cli("show", run).out
+
+
 def test_a_folder_is_a_run_whatever_its_name(cli, tmp_path):
     assert cli("ls", save(tmp_path / "first.yaml", [1]), "--json").json[0]["step"] == 1
 
@@ -132,7 +139,7 @@ def test_reading_commands_never_import_torch(tmp_path, trained):
         from ckptio.cli import main
         run, halves, copy = sys.argv[1:]
         assert main(["ls", run]) == 0
-        assert not {"fsspec", "omegaconf"} & set(sys.modules)
+        assert not {"fsspec", "numpy", "omegaconf", "pydantic"} & set(sys.modules)
         for words in [
             ["--help"], ["show", run], ["show", halves, "--stats"], ["state", run], ["verify", run],
             ["diff", run], ["cp", run, copy], ["gc", copy, "--keep-last", "1", "--yes"],
