@@ -190,7 +190,7 @@ class Increment:
         """The old files to share, given how many bytes of each are of use."""
         chosen = {number for number, size in used.items() if 2 * size > self._files[number].size}
         # Or a state that grows a little at every step would come to need every attempt there ever was.
-        if len(small := {number for number in chosen if used[number] < BLOCK}) > _MOST_SMALL_FILES:
+        if len(small := {number for number in chosen if used[number] < FILE_SIZE // 16}) > _MOST_SMALL_FILES:
             chosen -= small
         if chosen:
             self.damaged = sorted(self._examine(sorted(chosen)))
