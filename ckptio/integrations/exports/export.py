@@ -5,9 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 from ckptio.backends.locations import split_file
 from ckptio.errors import AlreadyExistsError, ConfigError, NotFoundError, listed
-from ckptio.format import safetensors as layout_names
-from ckptio.integrations.exports import safetensors
-from ckptio.integrations.exports.files import Layout, delete, write_files
+from ckptio.format.names import parse_attempt
+from ckptio.format.safetensors import INDEX
+from ckptio.integrations.exports import safetensors, zarr
+from ckptio.integrations.exports.files import Layout, Writing, delete
 from ckptio.integrations.exports.selection import Selection, only_module
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.run import Run
@@ -43,6 +44,10 @@ def export(
 ) -> Exported:
     """Without a `format`, the destination's suffix decides, and a folder gets safetensors."""
     whole_target = Run(destination, storage_options, checkpoint.run.timeout)
+    if any(map(parse_attempt, whole_target.url.split("/"))):
+        raise ConfigError(
+            f"{whole_target.url} is inside a checkpoint, whose files must not change. Choose another place."
+        )
     folder, name = split_file(destination)
     implied = next((found for suffix, found in _SUFFIXES.items() if name.lower().endswith(suffix)), None)
     if format and implied and format != implied:
@@ -66,27 +71,25 @@ def export(
 
         layout, old = torch_file.lay_out(selection, name), _file(target, name)
     else:
-        from ckptio.integrations.exports import zarr
-
         layout, old = zarr.lay_out(selection), zarr.existing(target)
-    if old and not overwrite:
+    if (taken := [path for stage in old for path in stage]) and not overwrite:
         raise AlreadyExistsError(
-            f"{target.url} already has {listed(map(repr, old), 3)}. Choose another place, or pass --overwrite."
+            f"{target.url} already has {listed(map(repr, taken), 3)}. Choose another place, or pass --overwrite."
         )
     delete(target, old)
-    write_files(checkpoint, target, layout.files)
+    Writing(checkpoint, target).run(layout)
     return Exported(target.where(name) if is_file else target.url, format, selection.key, layout)
 
 
-def _file(target: Run, name: str) -> list[str]:
+def _file(target: Run, name: str) -> list[list[str]]:
     try:
         within(target.timeout, f"Reading {target.where(name)}", lambda: target.backend.size(name))
     except NotFoundError:
         return []
-    return [name]
+    return [[name]]
 
 
-def _weights(target: Run) -> list[str]:
+def _weights(target: Run) -> list[list[str]]:
     """The index comes first: once it is gone, no reader takes what is left for a model."""
     names = [item.name for item in target.items() if safetensors.is_weights_file(item.name)]
-    return sorted(names, key=lambda name: (name != layout_names.INDEX, name))
+    return [[name for name in names if name == INDEX], sorted(set(names) - {INDEX})]

@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from posixpath import dirname
-from queue import SimpleQueue
+from queue import Empty, LifoQueue
 from threading import Event
 from typing import NamedTuple
 
 from fastcrc import crc32
 
 from ckptio.backends.buffers import aligned
-from ckptio.errors import AlreadyExistsError
+from ckptio.errors import AlreadyExistsError, StorageError
 from ckptio.log import progress
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.read import Reader, copy_bytes
@@ -27,31 +27,30 @@ _SLOWEST = 1 << 20
 """Bytes a second, below which a write that reports nothing counts as hung."""
 
 
-class _Stopped(Exception):
-    """Another file of the export has failed."""
-
-
-class Summed(NamedTuple):
-    """A tensor whose CRC-32 the format needs."""
+class Span(NamedTuple):
+    """Some of a tensor's row-major bytes. In its file, it must start at a multiple of an element's size."""
 
     tensor: Whole
+    start: int
+    size: int
+    summed: bool = False
 
 
 class Late(NamedTuple):
-    """Bytes that depend on the CRC-32s of the `Summed` parts before them."""
+    """Bytes that depend on the CRC-32s of the `summed` spans before them."""
 
     size: int
     make: Callable[[list[int]], bytes]
 
 
-Part = bytes | Whole | Summed | Late
+Part = bytes | Span | Late
 
 
 class Output(NamedTuple):
-    """A file to write. Each tensor in it must start at a multiple of its element's size."""
-
     path: str
     parts: Sequence[Part]
+    atomic: bool = True
+    """Whether it must appear whole or not at all, which costs more."""
 
     @property
     def size(self) -> int:
@@ -59,78 +58,90 @@ class Output(NamedTuple):
 
 
 class Layout(NamedTuple):
-    files: list[Output]
-    """The last one is what makes readers take the export for whole."""
+    stages: list[list[Output]]
+    """Each is begun once those before it are durable. The last makes readers take the export for whole."""
     tensors: int
     tied: dict[str, str]
     """For each name that has no bytes of its own, the name that has them."""
 
+    @property
+    def files(self) -> list[Output]:
+        return [file for stage in self.stages for file in stage]
+
 
 def size_of(part: Part) -> int:
-    if isinstance(part, bytes):
-        return len(part)
-    return part.tensor.size if isinstance(part, Summed) else part.size
+    return len(part) if isinstance(part, bytes) else part.size
 
 
-def write_files(checkpoint: Checkpoint, target: Run, files: Sequence[Output]) -> None:
-    """The last file is written once the others are durable. After a failure, none of them stays."""
-    written: list[str] = []
-    rooms: SimpleQueue[list[memoryview]] = SimpleQueue()
-    for _ in range(_FILES_AT_ONCE):
-        rooms.put([aligned(WINDOW), aligned(WINDOW)])  # Memory costs nothing until it is touched.
-    stopping = Event()
+class _Stopped(Exception):
+    """Another file of the export has failed."""
 
-    def write(file: Output, advance: Callable[[int], None]) -> None:
+
+class Writing:
+    """After a failure, none of the files stays."""
+
+    def __init__(self, checkpoint: Checkpoint, target: Run) -> None:
+        self._checkpoint, self._target = checkpoint, target
+        self._written: list[list[str]] = []
+        self._stopping = Event()
+        self._rooms: LifoQueue[list[memoryview]] = LifoQueue()
+        for _ in range(_FILES_AT_ONCE):
+            self._rooms.put([aligned(WINDOW), aligned(WINDOW)])  # They cost nothing until they are touched.
+
+    def run(self, layout: Layout) -> None:
+        target, sizes = self._target, [file.size for file in layout.files]
+        threads, what = min(_FILES_AT_ONCE, target.backend.threads), f"Writing {target.url}"
+        try:
+            with progress("Exporting", sum(sizes)) as advance:
+                for stage in layout.stages:
+                    self._written.append([])
+                    patience = target.timeout + max(sizes) / _SLOWEST
+                    in_parallel(partial(self._write, advance=advance), stage, threads, patience, what)
+                    folders = {dirname(file.path) for file in stage if not file.atomic}
+                    within(target.timeout, what, partial(target.backend.sync, folders))
+        except BaseException:
+            self._stopping.set()
+            with suppress(Empty, StorageError):
+                # After Ctrl-C the writers are still at work. Each gives its rooms back once it has tidied up.
+                for _ in range(_FILES_AT_ONCE):
+                    self._rooms.get(timeout=10)
+                delete(target, self._written[::-1])
+            raise
+
+    def _write(self, file: Output, advance: Callable[[int], None]) -> None:
         def chunks() -> Iterator[memoryview]:
-            for chunk in _read_ahead(_windows(reader, file, windows), file.size):
-                if stopping.is_set():
+            for chunk in _read_ahead(_windows(Reader(self._checkpoint), file, rooms), size):
+                if self._stopping.is_set():
                     raise _Stopped
                 yield chunk
                 advance(len(chunk))
 
-        reader, windows = Reader(checkpoint), rooms.get()
+        backend, size, rooms = self._target.backend, file.size, self._rooms.get()
         try:
-            if not target.backend.publish(file.path, file.size, chunks):
-                raise AlreadyExistsError(f"{target.where(file.path)} appeared during the export.")
-            written.append(file.path)
+            if not file.atomic:
+                self._written[-1].append(file.path)
+                backend.write(file.path, size, chunks)
+            elif backend.publish(file.path, size, chunks):
+                self._written[-1].append(file.path)
+            else:
+                raise AlreadyExistsError(f"{self._target.where(file.path)} appeared during the export.")
         except _Stopped:
             return
         except BaseException:
-            stopping.set()
+            self._stopping.set()
             raise
         finally:
-            rooms.put(windows)
-
-    patience = target.timeout + max(file.size for file in files) / _SLOWEST
-    threads = min(_FILES_AT_ONCE, target.backend.threads)
-    try:
-        with progress("Exporting", sum(file.size for file in files)) as advance:
-            for group in (files[:-1], files[-1:]):
-                in_parallel(
-                    partial(write, advance=advance), group, threads, patience, f"Writing {target.url}"
-                )
-    except BaseException:
-        stopping.set()
-        with suppress(Exception):
-            # After Ctrl-C the writers are still at work. Each gives its rooms back once it has tidied up.
-            for _ in range(_FILES_AT_ONCE):
-                rooms.get(timeout=10)
-            delete(target, written)
-        raise
+            self._rooms.put(rooms)
 
 
-def delete(target: Run, paths: Sequence[str]) -> None:
-    """Delete files in this order, and the folders that they leave empty. The first is gone for good first."""
-    folders = {"/".join(path.split("/")[:depth]) for path in paths for depth in range(1, path.count("/") + 1)}
-
-    def work() -> None:
-        target.backend.delete(paths[:1])
-        target.backend.sync({dirname(path) for path in paths[:1]})
-        target.backend.delete(paths[1:])
-        for folder in sorted(folders, reverse=True):
-            target.backend.delete_folder(folder)
-
-    within(target.timeout, f"Deleting from {target.url}", work)
+def delete(target: Run, stages: Sequence[Sequence[str]]) -> None:
+    """Delete files, each stage for good before the next, and then the folders that they leave empty."""
+    backend, what = target.backend, f"Deleting from {target.url}"
+    for paths in filter(None, stages):
+        within(target.timeout, what, partial(backend.delete, paths))
+        within(target.timeout, what, partial(backend.sync, set(map(dirname, paths))))
+    folders = {path[:at] for paths in stages for path in paths for at, c in enumerate(path) if c == "/"}
+    in_parallel(backend.delete_folder, sorted(folders, reverse=True), 1, target.timeout, what)
 
 
 def _read_ahead(chunks: Iterator[memoryview], size: int) -> Iterator[memoryview]:
@@ -154,18 +165,14 @@ def _windows(reader: Reader, file: Output, rooms: list[memoryview]) -> Iterator[
             used += count
         fill(
             reader,
-            [
-                (part.tensor if isinstance(part, Summed) else part, start, into)
-                for part, start, into in placed
-                if isinstance(part, Whole | Summed) and into
-            ],
+            [(p.tensor, p.start + start, into) for p, start, into in placed if isinstance(p, Span) and into],
         )
         for part, start, into in placed:
-            if isinstance(part, Summed):
-                crcs.append(crc32.iso_hdlc(into, crcs.pop() if start else 0))
-            elif not isinstance(part, Whole):
+            if not isinstance(part, Span):
                 data = part.make(crcs) if isinstance(part, Late) else part
                 copy_bytes(into, memoryview(data)[start : start + len(into)])
+            elif part.summed:
+                crcs.append(crc32.iso_hdlc(into, crcs.pop() if start else 0))
         yield room[:used]
 
 

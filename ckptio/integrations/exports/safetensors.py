@@ -8,7 +8,7 @@ import msgspec
 from ckptio.errors import ConfigError
 from ckptio.format import safetensors
 from ckptio.format.dtypes import ITEM_SIZE
-from ckptio.integrations.exports.files import Layout, Output
+from ckptio.integrations.exports.files import Layout, Output, Span
 from ckptio.integrations.exports.selection import Selection
 from ckptio.store.whole import Whole
 
@@ -27,7 +27,7 @@ def lay_out(selection: Selection, name: str | None, shard_size: int, untie: bool
     Of tied tensors the first is stored, as transformers does. The file's metadata names the others.
     """
     tensors, tied, firsts = dict[str, Whole](), dict[str, str](), dict[object, str]()
-    for key, tensor in selection.flat("safetensors").items():
+    for key, tensor in selection.tensors("safetensors", flat=True).items():
         dtype, shape = tensor.copy.dtype, tensor.copy.shape
         if dtype not in safetensors.CODES or (dtype == safetensors.PAIRED and not shape):
             raise ConfigError(
@@ -49,7 +49,7 @@ def lay_out(selection: Selection, name: str | None, shard_size: int, untie: bool
         shards[-1][key] = tensor
         used += tensor.size
     if len(shards) == 1:
-        return Layout([_file(name or safetensors.SINGLE, tensors, tied)], len(tensors), tied)
+        return Layout([[_file(name or safetensors.SINGLE, tensors, tied)]], len(tensors), tied)
     files = [
         _file(safetensors.shard_name(at, len(shards)), shard, tied) for at, shard in enumerate(shards, 1)
     ]
@@ -58,7 +58,7 @@ def lay_out(selection: Selection, name: str | None, shard_size: int, untie: bool
         "weight_map": {key: file.path for file, shard in zip(files, shards, strict=True) for key in shard},
     }
     text = json.dumps(index, indent=2, sort_keys=True) + "\n"
-    return Layout([*files, Output(safetensors.INDEX, [text.encode()])], len(tensors), tied)
+    return Layout([files, [Output(safetensors.INDEX, [text.encode()])]], len(tensors), tied)
 
 
 def _file(path: str, tensors: dict[str, Whole], tied: dict[str, str]) -> Output:
@@ -81,4 +81,4 @@ def _file(path: str, tensors: dict[str, Whole], tied: dict[str, str]) -> Output:
         raise ConfigError(
             f"{len(tensors)} tensors are too many for one file. Export to a folder, with a smaller --shard-size."
         )
-    return Output(path, [len(text).to_bytes(8, "little") + text, *(tensor for _, tensor in ordered)])
+    return Output(path, [len(text).to_bytes(8, "little") + text, *(Span(t, 0, t.size) for _, t in ordered)])

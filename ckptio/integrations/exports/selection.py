@@ -63,23 +63,24 @@ class Selection:
             Scanner(tags.setdefault).decode(tree, name)
         return tags
 
-    def flat(self, format: str) -> dict[str, Whole]:
-        """The tensors under flat names, which for a module are its state dict's keys. Warns of what that loses."""
+    def tensors(self, format: str, flat: bool) -> dict[str, Whole]:
+        """The tensors by their names under the key; `flat` ones are joined by dots. Warns of what is left out."""
         tensors: dict[str, Whole] = {}
         for name in self.names:
             inner = name if self.key is None else name[len(self.key) + 1 :] or name.rpartition("/")[2]
-            flat = ".".join(unquote(part.removeprefix("#")) for part in inner.split("/"))
+            if flat:
+                inner = ".".join(unquote(part.removeprefix("#")) for part in inner.split("/"))
             if self.tags.get(name) == "part":
                 raise ConfigError(
                     f"{name!r} is a part of a sparse or quantized tensor, which {format} cannot hold. Use "
                     "--format torch."
                 )
-            if flat in tensors:
+            if inner in tensors:
                 raise ConfigError(
-                    f"{tensors[flat].name!r} and {name!r} would both be named {flat!r}. Export them apart with "
+                    f"{tensors[inner].name!r} and {name!r} would both be named {inner!r}. Export them apart with "
                     "--key, or use --format torch."
                 )
-            tensors[flat] = Whole(name, self._copy(name))
+            tensors[inner] = Whole(name, self._copy(name))
         if not tensors:
             raise ConfigError(
                 f"{format} holds only tensors, and there are none to export. Use --format torch."

@@ -42,7 +42,8 @@ class _Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         shape, dtype = self._tensor.copy.shape, DTYPES[self._tensor.copy.dtype]
-        arguments = (_Bytes(self._tensor), 0, shape, strides(shape), False, OrderedDict[int, Any]())
+        hooks: OrderedDict[int, Any] = OrderedDict()
+        arguments = (_Bytes(self._tensor), 0, shape, strides(shape), False, hooks)
         if dtype in _STORAGES:
             return torch._utils._rebuild_tensor_v2, arguments
         return torch._utils._rebuild_tensor_v3, (*arguments, dtype)
@@ -106,7 +107,7 @@ def lay_out(selection: Selection, name: str) -> Layout:
         "version": b"3\n",
     }
     parts = archive({f"archive/{path}": content for path, content in records.items()})
-    return Layout([Output(name, parts)], len(pickler.records), {})
+    return Layout([[Output(name, parts)]], len(pickler.records), {})
 
 
 def _portable(value: Any, selection: Selection) -> Any:

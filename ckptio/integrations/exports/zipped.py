@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Mapping
 from functools import partial
 
-from ckptio.integrations.exports.files import Late, Part, Summed, size_of
+from ckptio.integrations.exports.files import Late, Part, Span, size_of
 from ckptio.store.whole import Whole
 
 _ALIGNMENT = 64  # torch's own, which `mmap=True` relies on.
@@ -23,7 +23,7 @@ def archive(records: Mapping[str, bytes | Whole]) -> list[Part]:
     listing: list[tuple[bytes, int, int, int | None]] = []
     end = 0
     for text, content in records.items():
-        name, size = text.encode(), size_of(content)
+        name, size = text.encode(), content.size if isinstance(content, Whole) else len(content)
         crc = None if isinstance(content, Whole) else zlib.crc32(content)
         listing.append((name, size, end, crc))
         extra = struct.pack("<HHQQ", 1, 16, 0, 0)
@@ -45,7 +45,7 @@ def archive(records: Mapping[str, bytes | Whole]) -> list[Part]:
         )
         added: list[Part] = [
             head + name + extra,
-            Summed(content) if isinstance(content, Whole) else content,
+            Span(content, 0, size, summed=True) if isinstance(content, Whole) else content,
             Late(24, partial(_descriptor, size, crc)),
         ]
         parts += added

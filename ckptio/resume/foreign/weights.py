@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,7 +25,10 @@ def choose_names(stored: Mapping[str, Any], live: Mapping[str, Any], module: nn.
     `base_model_prefix` may come or go, since the hub has weights in both forms.
     """
     keys = [WRAPPERS.sub("", key) for key in stored]
-    shared = commonprefix(keys).split(".")[:-1]
+    parents = (key.split(".")[:-1] for key in keys)
+    shared = [
+        parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*parents, strict=False))
+    ]
     base = next((f"{found}." for m in module.modules() if (found := getattr(m, "base_model_prefix", ""))), "")
     options = [("".join(f"{part}." for part in shared[:count]), "") for count in range(len(shared) + 1)]
     if base:

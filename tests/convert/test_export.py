@@ -1,0 +1,316 @@
+"""`ckptio export`, checked with each format's own library."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import zarr
+from safetensors.torch import load_file, load_model
+
+import ckptio
+from ckptio.backends.locations import same_server
+from ckptio.backends.posix import PosixBackend
+from ckptio.cli import main
+from ckptio.integrations.exports import files
+from tests.convert.models import Net, assert_same, every_dtype, save_run, train, wrap
+from tests.support.ranks import Died, outcomes, run
+
+NAMES = {"safetensors": "out.safetensors", "torch": "out.pt", "zarr": "out.zarr"}
+
+
+def export(*words):
+    return main(["export", *map(str, words)])
+
+
+def read(path):
+    if path.suffix == ".pt":
+        assert zipfile.ZipFile(path).testzip() is None
+        return torch.load(path, weights_only=True, mmap=True)
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    group = zarr.open_group(path, mode="r")
+    arrays = [node for _, node in group.members(max_depth=None) if isinstance(node, zarr.Array)]
+    return {
+        array.attrs["name"]: torch.from_numpy(np.array(array[...])).view(getattr(torch, array.attrs["dtype"]))
+        for array in arrays
+    }
+
+
+def contents(folder):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """Windows and chunks then end within rows, and every tensor is larger than the memory bound."""
+    from ckptio.format import zarr as layout
+
+    monkeypatch.setattr(files, "WINDOW", 112)
+    monkeypatch.setattr(layout.row_chunk, "__defaults__", (100,))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return save_run(tmp_path / "run", {"model": Net(1)})
+
+
+def save_wrapped(folder):
+    for how in ["ddp", "fsdp1", "fsdp2", "tp"]:
+        save_run(folder / how, {"model": wrap(Net(1), how)})
+
+
+def test_tensors_come_out_whole_from_any_sharding(tmp_path, small_windows, capsys):
+    run(2, save_wrapped, tmp_path)
+    expected = Net(1).state_dict()
+    for how in ["ddp", "fsdp1", "fsdp2", "tp"]:
+        for format, name in NAMES.items():
+            assert export(tmp_path / how, tmp_path / f"{how}-{name}", "--key", "model", "--json") == 0
+            report, found = json.loads(capsys.readouterr().out), read(tmp_path / f"{how}-{name}")
+            if format == "safetensors":
+                assert report["tied"] == {"head.weight": "embed.weight"} and "head.weight" not in found
+                found["head.weight"] = found["embed.weight"]
+            if format == "torch":
+                assert found["head.weight"] is found["embed.weight"]
+            assert_same(found, expected)
+
+
+@pytest.mark.parametrize("name", NAMES.values())
+def test_every_dtype_keeps_its_bits(tmp_path, name):
+    tensors = every_dtype() | {"a/b%": torch.ones(1)}
+    assert export(save_run(tmp_path / "run", {"all": tensors}), tmp_path / name, "--key", "all") == 0
+    if name.endswith("zarr"):
+        tensors["a%2Fb%25"] = tensors.pop("a/b%")
+    assert_same(read(tmp_path / name), tensors)
+
+
+def test_ties_survive_for_safetensors_and_for_import(tmp_path, saved):
+    assert export(saved, tmp_path / "tied.safetensors") == 0
+    load_model(model := Net(2), tmp_path / "tied.safetensors")
+    assert_same(model.state_dict(), Net(1).state_dict())
+    assert main(["import", str(tmp_path / "tied.safetensors"), str(tmp_path / "again")]) == 0
+    weights = ckptio.load(tmp_path / "again")["model"]
+    assert weights["head.weight"] is weights["embed.weight"]
+    assert export(saved, tmp_path / "untied.safetensors", "--untie") == 0
+    assert_same(load_file(tmp_path / "untied.safetensors"), Net(1).state_dict())
+
+
+def test_transformers_loads_the_shards_and_ckptio_its_files(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=2, n_head=2, n_embd=16, vocab_size=50, n_positions=8)
+    model, folder = GPT2LMHeadModel(config), tmp_path / "exported"
+    config.save_pretrained(folder)
+    assert export(save_run(tmp_path / "run", {"model": model}), folder, "--shard-size", "10kB") == 0
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_size"] == sum(parameter.nbytes for parameter in model.parameters())
+    assert len(set(index["weight_map"].values())) > 2
+    loaded, report = GPT2LMHeadModel.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert_same(loaded.state_dict(), model.state_dict())
+
+    # As on the hub: no prefix, no head, and the masks that an old version saved.
+    masks = {f"h.{layer}.attn.bias": torch.ones(1, 1, 8, 8) for layer in range(2)}
+    model.transformer.save_pretrained(tmp_path / "hub", state_dict=model.transformer.state_dict() | masks)
+    fresh = ckptio.load(tmp_path / "hub", {"model": GPT2LMHeadModel(config)})["model"]
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_torch_file_resumes_without_ckptio(tmp_path):
+    def build(seed):
+        model = Net(seed)
+        return model, torch.optim.Adam(model.parameters(), lr=torch.tensor(0.1 * seed), foreach=False)
+
+    model, optimizer = build(1)
+    train(model, optimizer, 2)
+    extra = {
+        "best": np.float64(0.5),
+        "counts": np.arange(3),
+        "sparse": torch.eye(3).to_sparse(),
+        7: (b"x", None),
+    }
+    assert (
+        export(
+            save_run(tmp_path / "run", {"model": model, "optimizer": optimizer, "extra": extra}),
+            tmp_path / "all.pt",
+        )
+        == 0
+    )
+    found, (other, other_optimizer) = torch.load(tmp_path / "all.pt", weights_only=True), build(2)
+    assert list(found) == ["model", "optimizer", "extra"]
+    assert_same(found["extra"], extra | {"counts": torch.arange(3)})
+    other.load_state_dict(found["model"])
+    other_optimizer.load_state_dict(found["optimizer"])
+    train(model, optimizer, 2)
+    train(other, other_optimizer, 2)
+    assert_same(other.state_dict(), model.state_dict())
+    assert_same(ckptio.load(tmp_path / "all.pt")["model"], found["model"])
+
+
+def save_differing(url):
+    rank = dist.get_rank()
+    save_run(url, {"own": {"tensor": torch.full((2,), rank), "number": rank, "same": torch.ones(1)}})
+
+
+def test_values_that_differ_by_rank_are_never_merged(tmp_path, capsys):
+    run(2, save_differing, tmp_path / "run")
+    assert export(tmp_path / "run", tmp_path / "out.safetensors") != 0
+    assert "--rank" in capsys.readouterr().err
+    assert export(tmp_path / "run", tmp_path / "out.safetensors", "--rank", 1) == 0
+    assert_same(
+        read(tmp_path / "out.safetensors"), {"own.tensor": torch.full((2,), 1), "own.same": torch.ones(1)}
+    )
+    assert export(tmp_path / "run", tmp_path / "out.pt") == 0
+    assert read(tmp_path / "out.pt")["own"]["number"] == {0: 0, 1: 1}
+    assert export(tmp_path / "run", tmp_path / "one.pt", "--rank", 1, "--key", "own/tensor") == 0
+    assert_same(read(tmp_path / "one.pt"), torch.full((2,), 1))
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["out"], "'ema', 'model'. Choose one with --key"),
+        (["out", "--key", "modle"], "no entry or tensor under 'modle'"),
+        (["out", "--key", "model", "--step", "9"], "no checkpoint of step 9"),
+        (["out", "--key", "model", "--shard-size", "big"], "such as 500MB"),
+        (["out", "--key", "model", "--rank", "1"], "no rank 1"),
+        (["out", "--key", "epoch"], "none to export"),
+        (["out", "--key", "wide"], "complex128"),
+        (["out", "--key", "sparse"], "sparse or quantized"),
+        (["out", "--key", "twice"], "both be named 'a.b'"),
+        (["out.pt", "--format", "zarr"], "a name for the format torch"),
+        (["run/step-00000001-0123456789ab-1/arrays", "--format", "zarr"], "inside a checkpoint"),
+        (["out/", "--format", "torch"], "is a folder"),
+        (["run", "--format", "zarr", "--key", "model", "--overwrite"], "a folder of its own"),
+    ],
+)
+def test_a_wrong_request_is_named_and_writes_nothing(tmp_path, monkeypatch, capsys, words, complaint):
+    monkeypatch.chdir(tmp_path)
+    state = {
+        "ema": Net(2),
+        "model": Net(1),
+        "epoch": 3,
+        "wide": torch.ones(1, dtype=torch.complex128),
+        "sparse": torch.eye(2).to_sparse(),
+        "twice": {"a": {"b": torch.ones(1)}, "a.b": torch.zeros(1)},
+    }
+    save_run("run", state)
+    before = contents(tmp_path)
+    assert export("run", *words) != 0
+    assert complaint in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", [*NAMES.values(), "folder"])
+def test_nothing_is_overwritten_unless_asked(tmp_path, saved, name, capsys):
+    newer, out = save_run(tmp_path / "newer", {"model": torch.nn.Linear(2, 2)}), tmp_path / "exports"
+    assert export(saved, out / name, "--shard-size", "300") == 0
+    before = {path: (out / path).read_bytes() for path in contents(out)}
+    assert export(newer, out / name) != 0
+    assert "--overwrite" in capsys.readouterr().err
+    assert export(newer, out / name, "--overwrite", "--key", "absent") != 0
+    assert {path: (out / path).read_bytes() for path in contents(out)} == before
+    assert export(newer, out / name, "--overwrite") == export(newer, tmp_path / "fresh" / name) == 0
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("name", [*NAMES.values(), "folder"])
+def test_a_damaged_checkpoint_leaves_no_export(tmp_path, name, capsys):
+    url = save_run(tmp_path / "run", {"first": torch.ones(1 << 19), "second": torch.zeros(1 << 19)})
+    with next(Path(url).glob("*/*.data")).open("r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(b"\7")
+    assert export(url, tmp_path / "out" / name, "--shard-size", "2MiB") != 0
+    assert "checksum" in capsys.readouterr().err
+    assert contents(tmp_path / "out") == []
+
+
+def export_until(words, count, kill):
+    """Fails after that many files have had their bytes written."""
+    original = PosixBackend._write
+
+    def write(*arguments):
+        nonlocal count
+        original(*arguments)
+        count -= 1
+        if count <= 0 and kill:
+            os._exit(9)
+        if count <= 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    PosixBackend._write = staticmethod(write)
+    return export(*words)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("out.safetensors", 1), ("out.pt", 1), ("folder", 3), ("out.zarr", 9)]
+)
+def test_an_interrupted_export_never_looks_whole(tmp_path, saved, name, count):
+    words = [saved, tmp_path / "out" / name, "--shard-size", "300"]
+    assert run(1, export_until, words, count, False) != [0]
+    assert contents(tmp_path / "out") == []
+    assert outcomes(1, export_until, words, count, True) == [Died(9)]
+    left = [Path(path).name for path in contents(tmp_path / "out")]
+    assert left and not {name, "zarr.json", "model.safetensors", "model.safetensors.index.json"} & set(left)
+    with pytest.raises(ckptio.CheckpointError):
+        ckptio.load(tmp_path / "out" / name)
+    assert export(*words, "--overwrite") == 0
+
+
+def test_credentials_go_only_to_their_own_server():
+    assert same_server("s3://one/run", "s3a://other/model") and same_server("sftp://host/a", "sftp://host/b")
+    for other in ("sftp://elsewhere/b", "s3://host/b", "https://host/b", "local/b"):
+        assert not same_server("sftp://host/a", other)
+
+
+@pytest.mark.parametrize("storage", ["memory", "s3"])
+def test_both_ends_may_be_urls(tmp_path, storage, request):
+    root = request.getfixturevalue("s3_url") if storage == "s3" else f"memory://{tmp_path.name}"
+    tensors = {"large": torch.arange(5_000_000, dtype=torch.int32), "small": torch.ones(2)}
+    save_run(f"{root}/saved", tensors)
+    storage, folder = fsspec.url_to_fs(root, skip_instance_cache=True)
+    for name in NAMES.values():
+        assert export(f"{root}/saved", f"{root}/{name}") == 0
+        assert export(f"{root}/saved", f"{root}/{name}") != 0
+        storage.get(f"{folder}/{name}", str(tmp_path / name), recursive=True)
+        assert_same(read(tmp_path / name), tensors)
+    assert main(["import", f"{root}/out.pt", f"{root}/again"]) == 0
+    assert_same(ckptio.load(f"{root}/again"), {"model": tensors})
+
+
+def peak_growth(words):
+    import ckptio.integrations.exports.torch_file
+    import ckptio.resume.foreign.importing  # noqa: F401
+
+    def status(field):
+        return int(Path("/proc/self/status").read_text().partition(field)[2].split()[0]) << 10
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS:")
+    assert main(list(map(str, words))) == 0
+    return status("VmHWM:") - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_tensor_need_not_fit_in_memory(tmp_path):
+    url = save_run(tmp_path / "run", {"large": torch.zeros(1).expand(80 << 20)})
+    commands = [["export", url, tmp_path / name] for name in NAMES.values()]
+    for words in [*commands, ["import", tmp_path / "out.pt", tmp_path / "again"]]:
+        assert run(1, peak_growth, words)[0] < 200 << 20, words
+
+
+def test_safetensors_and_zarr_need_no_torch(tmp_path, saved):
+    code = (
+        "import sys; from ckptio.cli import main;"
+        "sys.exit(any(main(['export', sys.argv[1], out]) for out in sys.argv[2:]) or 'torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, saved, tmp_path / "a", tmp_path / "a.zarr"], check=True)
