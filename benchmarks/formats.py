@@ -102,7 +102,8 @@ def compression(folder, options):
             share = size_of(max(url.glob("step-*"))) / workload.size
             save = sorted(saves[1:])[options.rounds // 2]
             print(
-                f"  {dtype!s:15} {choice}: {share:6.1%} of {workload.size / 1e6:.0f} MB, save {save:.2f} s, cold load {load:.2f} s"
+                f"  {dtype!s:15} {choice}: {share:6.1%} of {workload.size / 1e6:.0f} MB, "
+                f"save {save:.2f} s, cold load {load:.2f} s"
             )
             shutil.rmtree(url)
 

@@ -44,7 +44,7 @@ class Save:
     def files(self, rank: int) -> dict[str, tuple[int, int]]:
         """The files that are one range of the rank's buffer, by path; or an incremental save's pieces."""
         if self.loads[rank][0].placement.incremental:
-            return self._lendable.get(rank, {})
+            return self._lendable[rank]() if rank in self._lendable else {}
         return {
             f"{self.attempt}/{outline.path}": part
             for outline in self.loads[rank][0].placement.files

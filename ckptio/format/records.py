@@ -101,7 +101,7 @@ class Pieces(Struct, omit_defaults=True):
     tensor: list[Count]
     region: list[Count]
     offset: list[Count]
-    digest: list[Digest] = []
+    digest: list[str] = []
 
 
 class Section(Struct, omit_defaults=True):
@@ -207,7 +207,7 @@ def parse_manifest(data: bytes, commit: Commit, index: Index, node: int) -> Mani
         pieces = section.pieces
         _require(
             len(pieces.tensor) == len(pieces.region) == len(pieces.offset)
-            and len(pieces.digest) in (0, len(pieces.offset))
+            and (not pieces.digest or _are_digests(pieces.digest, len(pieces.offset)))
             and max(pieces.tensor, default=-1) < len(index.tensors.names)
             and max(pieces.region, default=-1) < len(pieces.regions)
             and all(map(_is_region, pieces.regions)),
@@ -221,6 +221,12 @@ def decode(data: bytes | Raw, kind: type[T]) -> T:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
         raise CorruptError(f"is malformed ({error})") from None
+
+
+def _are_digests(texts: list[str], count: int) -> bool:
+    """All at once: a pattern for each would slow down every save of many tensors."""
+    sized = len(texts) == count and set(map(len, texts)) == {32}
+    return sized and not "".join(texts).encode().translate(None, b"0123456789abcdef")
 
 
 def _is_compressed(file: File) -> bool:

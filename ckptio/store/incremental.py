@@ -4,12 +4,13 @@ Nothing is remembered between saves. All is learnt from the base's manifest, so 
 rescue and a restarted job all do the same.
 """
 
+import threading
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate, count
+from itertools import accumulate, count, pairwise, repeat
 from math import prod
 from operator import itemgetter
 
@@ -108,27 +109,33 @@ class Increment:
         self._digests = [""] * units
         self._places: list[_Place | None] = [None] * units
         self._base = base
+        self._known: set[str] = set()
+        """The digests of the base's pieces."""
         self._offers: dict[str, list[_Place]] = {}
+        self._lock = threading.Lock()
         self._files: dict[int, File] = {}
         """The base's files by their positions, and then the new ones."""
         with suppress(CorruptError, NotFoundError):  # With nothing to build on, everything is written.
             if base and rank < base.commit.world_size:
-                self._read_offers(base)
+                section = base.rank(rank).section
+                self._files, self._known = dict(enumerate(section.files)), set(section.pieces.digest)
         self._first_new = len(self._files)
         self._numbers = count(len(placement.files))
         self._reread: set[int] = set()
         self.damaged: list[str] = []
         """Files of the base that this save would have shared, had they been sound."""
 
-    def _read_offers(self, base: Checkpoint) -> None:
-        section = base.rank(self._rank).section
-        self._files = dict(enumerate(section.files))
+    def _find_offers(self) -> dict[str, list[_Place]]:
+        """Where the base has each digest. A save in which everything has changed never asks."""
+        assert self._base is not None
+        section, offers = self._base.rank(self._rank).section, dict[str, list[_Place]]()
         starts = [0, *accumulate(file.size for file in section.files)]
-        stored = dict(zip(section.pieces.offset, section.pieces.digest, strict=False))
+        stored = dict(zip(section.pieces.offset, section.pieces.digest, strict=True))
         for offset, digest in sorted(stored.items(), reverse=True):
             if offset < starts[-1]:
                 number = bisect_right(starts, offset) - 1
-                self._offers.setdefault(digest, []).append((number, offset - starts[number]))
+                offers.setdefault(digest, []).append((number, offset - starts[number]))
+        return offers
 
     def tasks(self) -> list[Callable[[], None]]:
         """Digest every unit. A batch that is all new is written at once, so digesting hides behind writing."""
@@ -142,21 +149,22 @@ class Increment:
         # Starting a large file at a page costs a few spare bytes, and saves a copy for direct I/O.
         start, stop = part[0] - (part[0] % PAGE if part[1] - part[0] >= BLOCK else 0), part[1]
         memory = self._source.view(start, stop, self._writer.room("batch", stop - start))
-        shared = False
-        for unit in units:
-            self._digests[unit] = digest = piece_digest(memory[edges[unit] - start : edges[unit + 1] - start])
-            if digest in self._offers:
-                shared |= self._claim(unit, self._offers[digest])
-        if not shared:
-            file = self._write(number, [(start, stop)], _Held(start, memory))
-            self._places[units.start : units.stop] = [(file, edges[unit] - start) for unit in units]
+        cuts = [edge - start for edge in edges[units.start : units.stop + 1]]
+        digests = [piece_digest(memory[first:last]) for first, last in pairwise(cuts)]
+        self._digests[units.start : units.stop] = digests
+        if not self._known.isdisjoint(digests):
+            with self._lock:
+                self._offers = self._offers or self._find_offers()
+                if sum(map(self._claim, units)):
+                    return
+        file = self._write(number, [(start, stop)], _Held(start, memory))
+        self._places[units.start : units.stop] = zip(repeat(file), cuts[:-1])
 
-    def _claim(self, unit: int, offers: list[_Place]) -> bool:
+    def _claim(self, unit: int) -> bool:
         """A stored piece serves one unit only: two tensors at one offset would come back tied."""
-        try:
-            number, offset = offers.pop()
-        except IndexError:
+        if not (offers := self._offers.get(self._digests[unit])):
             return False
+        number, offset = offers.pop()
         if fits := offset + self._size(unit) <= self._files[number].size:
             self._places[unit] = (number, offset)
         return fits
@@ -173,6 +181,8 @@ class Increment:
 
     def later_tasks(self) -> list[Callable[[], None]]:
         """Once `tasks` are done: write the other new units, and those whose old file is not to be shared."""
+        if not self._offers:
+            return []
         used: Counter[int] = Counter()
         changed = []
         for unit, place in enumerate(self._places):
@@ -240,6 +250,8 @@ class Increment:
         starts = dict(zip(order, accumulate((file.size for file in files), initial=0), strict=False))
         offsets = [starts[number] + offset for number, offset in places]
         pieces = self._placement.pieces
+        if pieces.offset == self._edges[:-1]:  # Nothing is tied.
+            return files, replace(pieces, offset=offsets, digest=self._digests)
         unit_at = dict(zip(self._edges, count()))
         units = [unit_at[start] for start in pieces.offset]
         return files, replace(
@@ -248,4 +260,4 @@ class Increment:
 
     def ranges(self) -> dict[str, tuple[int, int]]:
         """Where in the stream the content with each digest lies."""
-        return dict(zip(self._digests, zip(self._edges, self._edges[1:], strict=False), strict=True))
+        return dict(zip(self._digests, pairwise(self._edges), strict=True))

@@ -19,8 +19,8 @@ from ckptio.store.threads import in_parallel
 
 __all__ = ["Cargo", "Lendable", "Source", "publish_manifest", "write_sections"]
 
-Lendable = dict[int, dict[str, tuple[int, int]]]
-"""For each rank of an incremental save: the range of its stream that has each digest."""
+Lendable = dict[int, Callable[[], dict[str, tuple[int, int]]]]
+"""For each rank of an incremental save: what gives the range of its stream that has each digest."""
 
 
 class Cargo(Struct):
@@ -42,7 +42,9 @@ class _AsPlaced:
         self.damaged: list[str] = []
 
     def tasks(self) -> list[Callable[[], None]]:
-        return [partial(self._write, number) for number in range(len(self._placement.files))]
+        # By path, small files lie between large ones, and their round trips hide behind the transfers.
+        paths = sorted((file.path, number) for number, file in enumerate(self._placement.files))
+        return [partial(self._write, number) for _, number in paths]
 
     def _write(self, number: int) -> None:
         placement = self._placement
@@ -80,7 +82,7 @@ def write_sections(
         values = {name: Raw(value) for name, value in cargo.values.items()}
         sections.append(records.encode(Section(cargo.rank, files, pieces, values, job.damaged)))
         if lendable is not None and isinstance(job, Increment):
-            lendable[cargo.rank] = job.ranges()
+            lendable[cargo.rank] = job.ranges
     # The attempt's own folder is synced with the manifest.
     below = sorted(folder for folder in folders if folder.startswith(f"{attempt}/"))
     batches = [below[at : at + 64] for at in range(0, len(below), 64)]

@@ -170,8 +170,8 @@ def test_any_tiling_by_any_ranks_gives_the_right_array(url, monkeypatch, chunk_s
         array = (
             np.arange(1, prod(shape) + 1).astype(draw.choice(["uint8", "int16", "float64"])).reshape(shape)
         )
-        cuts = sorted([0, array.size, *draw.choices(range(array.size), k=2)])
-        flat = [region for start, stop in pairwise(cuts) for region in flat_regions(shape, start, stop)]
+        cuts = sorted(draw.choices(range(array.size), k=2))
+        flat = [region for _, region in _flat(shape, cuts)]
         regions = draw.choice([flat, split(whole(shape), 3), *[_tiling(draw, whole(shape), 3)] * 2])
         shards = [(draw.randrange(3), region) for region in regions]
         for owner, region in shards:
@@ -221,6 +221,11 @@ def _shards(shape, dim, cuts):
     ]
 
 
+def _flat(shape, cuts):
+    runs = enumerate(pairwise([0, *cuts, prod(shape)]))
+    return [(at, region) for at, (start, stop) in runs for region in flat_regions(shape, start, stop)]
+
+
 @pytest.mark.parametrize(
     ("shape", "shards", "seam_share"),
     [
@@ -228,9 +233,9 @@ def _shards(shape, dim, cuts):
         ((8192, 8192), _shards((8192, 8192), 1, [2048, 4096, 6144]), 0),
         ((50257, 768), _shards((50257, 768), 0, [12565, 25129, 37693]), 0.07),
         ((4096, 11009), _shards((4096, 11009), 1, [3670, 7339]), 0.07),
-        ((50257, 768), [(a > 0, r) for a, b in pairwise([0, 19298689, 38597376]) for r in flat_regions((50257, 768), a, b)], 0.07),
+        ((50257, 768), _flat((50257, 768), [19298689]), 0.07),
     ],
-)  # fmt: skip
+)
 def test_large_tensors_get_few_chunks_and_fewer_seams(shape, shards, seam_share):
     copy = Copy("float32", shape, shards)
     chunk = zarr_grid.choose_chunk(copy)
