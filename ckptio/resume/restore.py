@@ -1,11 +1,14 @@
 """Choose a checkpoint and restore it, with all ranks moving in step."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptio.errors import CorruptError, NotFoundError, StateMismatchError, listed
+import torch
+
+from ckptio.errors import CheckpointError, CorruptError, NotFoundError, StateMismatchError, listed
 from ckptio.format.records import Commit
 from ckptio.log import format_size, log, progress
 from ckptio.resume.saved import Saved
@@ -103,7 +106,8 @@ class Restorer:
         planned: list[Callable[[], None]] = []
 
         def plan() -> tuple[list[str], list[str]]:
-            planned.append(self._plan(saved))
+            with _blaming(checkpoint):
+                planned.append(_blaming(checkpoint)(self._plan(saved)))
             return saved.problems[:100], sorted(saved.spare - saved.claimed)
 
         def pool(reports: list[tuple[list[str], list[str]]], _: object) -> tuple[list[str], list[str]]:
@@ -160,6 +164,19 @@ class Restorer:
             lines = "".join(f"\n  - {problem}" for problem in problems[:20])
             more = "\n  - and more" if len(problems) > 20 else ""
             raise StateMismatchError(f"The state does not fit {checkpoint}:{lines}{more}")
+
+
+@contextmanager
+def _blaming(checkpoint: Checkpoint) -> Iterator[None]:
+    """Stored values go to code that takes them on trust: torch's, NumPy's and the user's `load_state_dict`."""
+    try:
+        yield
+    except (CheckpointError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise StateMismatchError(
+            f"The state did not accept what {checkpoint} holds ({type(error).__name__}: {error!s:.500})."
+        ) from error
 
 
 def announce(verb: str, info: CheckpointInfo) -> None:
