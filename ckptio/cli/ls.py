@@ -70,7 +70,7 @@ def ls(
         say()
     ending = f" Autoresume takes step {stock.commits[taken].step} (*)." if taken is not None else ""
     total = format_size(sum(map(_written, commits)))
-    say(counted(len(commits), "checkpoint"), f", {total}" * bool(commits), f", in {run.url}.", ending)
+    say(counted(len(commits), "checkpoint"), f", {total}," * bool(commits), f" in {run.url}.", ending)
     if attempts := unfinished(run, stock):
         say()
         _print_unfinished(attempts)
@@ -124,7 +124,7 @@ def _print_commits(commits: list[Commit], descent: set[int], taken: int | None) 
 
 
 def _print_unfinished(attempts: list[Unfinished]) -> None:
-    dead, open_ = Styled("dead; `ckptio gc` deletes it", "yellow"), "being written, or its job crashed"
+    dead, open_ = Styled("dead; `ckptio gc` deletes it", "yellow"), "being written, or its writer was stopped"
     rows: list[list[Part]] = [
         [str(attempt.step), str(attempt), dead if is_dead else open_] for attempt, is_dead in attempts
     ]
