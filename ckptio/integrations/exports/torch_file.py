@@ -81,7 +81,7 @@ class _Pickler(pickle.Pickler):
             return None
         key = str(len(self.records))
         self.records[f"data/{key}"] = content
-        if dtype in _STORAGES:
+        if dtype and dtype in _STORAGES:
             return "storage", getattr(torch, _STORAGES[dtype]), key, "cpu", size // dtype.itemsize
         return "storage", torch.UntypedStorage, key, "cpu", size
 
