@@ -84,6 +84,8 @@ def read_yaml(
             if os.fstat(file.fileno()).st_size > _FILE_LIMIT:
                 raise ConfigError(f"{path} is larger than the limit of 1 MiB for a YAML file.")
             document = OmegaConf.load(file)
+            file.seek(0)
+            syntax = yaml.compose(file, yaml.SafeLoader)
         keys = list(document) if isinstance(document, DictConfig) else []
         if isinstance(document, DictConfig) and SECTION not in keys and composer_yaml.FOLDER in keys:
             return composer(document, overridden or {})
@@ -97,6 +99,10 @@ def read_yaml(
                 f"'{SECTION}:' in {path} should hold indented options, such as 'url: runs/first'."
             )
         options = {str(key): section[key] for key in section if key not in (overridden or ())}
+        # YAML reads 0500 as 320, 1:30 as 90 and 1.000 as 1. The options' own parsers get what was typed.
+        for key, node in _children(_children(syntax).get(SECTION)).items():
+            if key in options and node.tag.endswith((":int", ":float")):
+                options[key] = node.value
         for key in options.keys() & {"url", "load_path"}:
             _refuse_null_parts(path, section, key)
         return {
@@ -117,6 +123,11 @@ def read_yaml(
         raise ConfigError(f"Cannot read {path}{key}: {str(error).splitlines()[0]}") from None
     except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _children(node: Any) -> dict[str, Any]:
+    pairs = node.value if getattr(node, "id", None) == "mapping" else ()
+    return {key.value: value for key, value in pairs if key.id == "scalar"}
 
 
 def _refuse_null_parts(path: str | os.PathLike[str], section: Any, key: str) -> None:

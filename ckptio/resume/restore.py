@@ -1,5 +1,6 @@
 """Choose a checkpoint and restore it, with all ranks moving in step."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from ckptio.store.catalog import CheckpointInfo, candidates
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.commit import Lineage
 from ckptio.store.run import Run
+from ckptio.tensors import relay
+from ckptio.tensors.fill import Filling, Want
 from ckptio.tensors.flatten import collector_paused
 from ckptio.tensors.ranks import World
 
@@ -126,22 +129,50 @@ class Restorer:
             )
         channel.round(self.what, lambda: None, lambda _: self._judge(saved, problems, spare))
 
-        def read() -> list[str]:
-            with progress(
-                f"Loading step {checkpoint.commit.step}", saved.filler.size, world.rank == 0
-            ) as advance:
-                reader = saved.open_reader(self._borrow(checkpoint.commit.attempt), advance)
-                saved.filler.run(reader)
-            return list(reader.sources)
-
-        sources: list[str] = channel.round(
-            self.what, read, lambda found: sorted({s for each in found for s in each})
-        )
+        sources = self._fill(saved)
         if saved.borrowed and world.rank == 0:
             log.info(
                 "These buffers differed by rank; all ranks now have the first's: %s.", listed(saved.borrowed)
             )
         return planned[0], " and ".join(sources) or "storage"
+
+    def _fill(self, saved: Saved) -> list[str]:
+        """Read this rank's tensors, or its share of those that replicas pass on. Returns where from."""
+        world, checkpoint, wants = self.world, saved.checkpoint, saved.filler.wants
+        memory = self._borrow(checkpoint.commit.attempt)
+        sources: set[str] = set()
+        demands: list[relay.Demand] = []
+
+        def read(wants: list[Want]) -> None:
+            filling = Filling(checkpoint, wants)
+            with progress(f"Loading step {checkpoint.commit.step}", filling.size, world.rank == 0) as advance:
+                reader = saved.open_reader(memory, advance)
+                filling.run(reader)
+            sources.update(reader.sources)
+
+        def demand() -> str:
+            # On one node, its own disk and its agent's memory are faster than any socket.
+            if world.size == 1 or (len(world.nodes) == 1 and (memory or os.path.isabs(self.run.url))):
+                return ""
+            demands.append(relay.Demand(checkpoint, wants))
+            return demands[0].signature()
+
+        def seat(signatures: list[str]) -> tuple[str, list[list[int]]]:
+            return os.urandom(6).hex(), relay.form_teams(signatures)
+
+        name, teams = world.main.round(self.what, demand, seat)
+        team = next((team for team in teams if world.rank in team), None)
+        if teams:
+            shares = demands[0].divide(team, saved.same_world) if team else []
+            own = [want for tied in shares[team.index(world.rank)] for want in tied] if team else []
+            world.main.barrier(self.what, lambda: read(demands[0].private + own if team else wants))
+
+        def finish() -> list[str]:
+            if not teams or (team and not relay.pass_on(world, name, team, shares)):
+                read(wants)
+            return list(sources)
+
+        return world.main.round(self.what, finish, lambda found: sorted({s for each in found for s in each}))
 
     def _judge(self, saved: Saved, problems: list[str], spare: list[str]) -> None:
         checkpoint = saved.checkpoint

@@ -1,7 +1,8 @@
 """Write an attempt's data files and manifests. The agent and a blocking save both come here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import count
 from operator import call
 from posixpath import dirname
 
@@ -15,9 +16,10 @@ from ckptio.store.incremental import Increment, find_base
 from ckptio.store.manifests import publish_manifest
 from ckptio.store.placement import Placement
 from ckptio.store.run import Run
-from ckptio.store.threads import in_parallel
 
 __all__ = ["Cargo", "Lendable", "Source", "publish_manifest", "write_sections"]
+
+_FILES_PER_SYNC = 128
 
 Lendable = dict[int, Callable[[], dict[str, tuple[int, int]]]]
 """For each rank of an incremental save: what gives the range of its stream that has each digest."""
@@ -43,12 +45,22 @@ class _AsPlaced:
 
     def tasks(self) -> list[Callable[[], None]]:
         # By path, small files lie between large ones, and their round trips hide behind the transfers.
-        paths = sorted((file.path, number) for number, file in enumerate(self._placement.files))
-        return [partial(self._write, number) for _, number in paths]
+        files = self._placement.files
+        order = sorted(range(len(files)), key=lambda number: files[number].path)
+        tasks: list[Callable[[], None]] = []
+        for at in range(0, len(order), _FILES_PER_SYNC):
+            group, done = order[at : at + _FILES_PER_SYNC], count(1)
+            tasks += [partial(self._write, number, group, done) for number in group]
+        return tasks
 
-    def _write(self, number: int) -> None:
-        placement = self._placement
-        self._files[number] = self._writer.write(placement.files[number], self._source, placement.compressed)
+    def _write(self, number: int, group: list[int], done: Iterator[int]) -> None:
+        """Whoever writes a group's last file syncs its folders. The attempt's own is synced with the manifest."""
+        writer, placement = self._writer, self._placement
+        self._files[number] = writer.write(placement.files[number], self._source, placement.compressed)
+        if next(done) == len(group) and (
+            folders := {dirname(self._files[each].path) for each in group} - {writer.attempt}
+        ):
+            writer.run.backend.sync(folders)
 
     def later_tasks(self) -> list[Callable[[], None]]:
         return []
@@ -75,16 +87,11 @@ def write_sections(
     writer.each(call, [task for job in jobs for task in job.tasks()])
     writer.each(call, [task for job in jobs for task in job.later_tasks()])
 
-    sections, folders = [], set[str]()
+    sections = []
     for (cargo, _), job in zip(loads, jobs, strict=True):
         files, pieces = job.result()
-        folders.update(dirname(file.path) for file in files)
         values = {name: Raw(value) for name, value in cargo.values.items()}
         sections.append(records.encode(Section(cargo.rank, files, pieces, values, job.damaged)))
         if lendable is not None and isinstance(job, Increment):
             lendable[cargo.rank] = job.ranges
-    # The attempt's own folder is synced with the manifest.
-    below = sorted(folder for folder in folders if folder.startswith(f"{attempt}/"))
-    batches = [below[at : at + 64] for at in range(0, len(below), 64)]
-    in_parallel(run.backend.sync, batches, run.backend.threads, run.timeout, f"Syncing {run.where(attempt)}")
     return sections

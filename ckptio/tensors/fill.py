@@ -1,6 +1,6 @@
 """Fill live tensors from a checkpoint, reading only the ranges that they need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 from typing import NamedTuple
 
@@ -33,10 +33,38 @@ class _Detour(NamedTuple):
     into: Tensor
 
 
+class Want(NamedTuple):
+    """A live tensor, and the region of a stored one that belongs in it."""
+
+    name: str
+    copy: Copy
+    region: Region
+    tensor: Tensor
+
+
 class Filler:
-    """`want` only plans. No tensor changes before `run`."""
+    """`want` only takes note. No tensor changes before `run`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self.wants: list[Want] = []
+        self._checkpoint = checkpoint
+
+    def want(self, name: str, copy: Copy, target: Leaf) -> None:
+        if isinstance(target, Sharded):
+            self.wants += [
+                Want(name, copy, *part) for part in zip(target.regions, target.tensors, strict=True)
+            ]
+        else:
+            self.wants.append(Want(name, copy, ((0,) * len(copy.shape), copy.shape), target))
+
+    def run(self, reader: Reader) -> None:
+        Filling(self._checkpoint, self.wants).run(reader)
+
+
+class Filling:
+    """The reads that fill some wants. Making it reads the manifests that they need, and no others."""
+
+    def __init__(self, checkpoint: Checkpoint, wants: Iterable[Want]) -> None:
         self.size = 0
         self._checkpoint = checkpoint
         self._ranges: list[Range] = []
@@ -44,15 +72,10 @@ class Filler:
         self._targets: list[Tensor] = []
         self._first: dict[int, tuple[str, Tensor, list[Located]]] = {}
         self._twins: list[tuple[str, Tensor, str, Tensor]] = []
+        for want in wants:
+            self._plan(*want)
 
-    def want(self, name: str, copy: Copy, target: Leaf) -> None:
-        if isinstance(target, Sharded):
-            for region, tensor in zip(target.regions, target.tensors, strict=True):
-                self._want(name, copy, region, tensor)
-        else:
-            self._want(name, copy, ((0,) * len(copy.shape), copy.shape), target)
-
-    def _want(self, name: str, copy: Copy, region: Region, tensor: Tensor) -> None:
+    def _plan(self, name: str, copy: Copy, region: Region, tensor: Tensor) -> None:
         located = self._checkpoint.locate(name, copy, region)
         if not located:
             return

@@ -13,6 +13,7 @@ from ckptio.format.records import Copy, Table
 from ckptio.format.regions import Region, Shape, split, tiles, whole
 
 _SPLIT_ABOVE = 32 << 20
+_BUNDLE = 1 << 20
 
 
 class Schema(Struct):
@@ -54,8 +55,7 @@ class _Value(NamedTuple):
     ranks: list[int]
     holders: list[tuple[Region, list[int]]]
     proof: int
-    loads: list[tuple[int, int]]
-    """A heap of bytes and replica number, shared by all values with the same replicas."""
+    rota: "_Rota"
 
 
 _Key = tuple[int, ...]
@@ -83,7 +83,7 @@ class Planner:
         self._doubted = {
             key for key, teams in self._teams.items() if len({team[:2] for team in teams}) < len(teams)
         }
-        self._loads: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+        self._rotas: dict[tuple[int, ...], _Rota] = {}
         self._proofs: dict[tuple[int, ...], int] = {}
 
     def doubted(self) -> list[str]:
@@ -162,24 +162,40 @@ class Planner:
                     "checkpointer's process group."
                 )
             replicas = tuple(sorted(holders.values(), key=len)[0] if holders else ranks[:1])
-            loads = self._loads.setdefault(replicas, [(0, replica) for replica in range(len(replicas))])
+            rota = self._rotas.get(replicas) or self._rotas.setdefault(replicas, _Rota(len(replicas)))
             proof = self._proofs.setdefault(tuple(ranks), len(self._proofs)) if len(teams) > 1 else -1
-            values.append(_Value(dtype, shape, ranks, list(holders.items()), proof, loads))
+            values.append(_Value(dtype, shape, ranks, list(holders.items()), proof, rota))
         return sorted(values, key=lambda value: value.ranks[0])
 
 
+class _Rota:
+    """Shares out work among one set of replicas, always to the one with the least."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._loads = [(0, replica) for replica in range(count)]
+        self._bundler, self._room = 0, 0
+
+    def take(self, size: int) -> int:
+        """Small tensors go in bundles: a rank that loads them all then needs few files and few manifests."""
+        if size <= self._room:
+            self._room -= size
+            return self._bundler
+        load, replica = self._loads[0]
+        heapq.heapreplace(self._loads, (load + max(size, _BUNDLE), replica))
+        if size < _BUNDLE:
+            self._bundler, self._room = replica, _BUNDLE - size
+        return replica
+
+
 def _take_turns(value: _Value) -> tuple[int, ...]:
-    """Which replica writes each slice of a value's regions: always the one with the least to do."""
-    if len(value.loads) == 1:
+    """Which replica writes each slice of a value's regions."""
+    if value.rota.count == 1:
         return (0,)
-    size = prod(value.holders[0][0][1]) * ITEM_SIZE[value.dtype]
-    count = len(split(value.holders[0][0], min(len(value.loads), -(-size // _SPLIT_ABOVE))))
-    turns = []
-    for _ in range(count):
-        load, replica = value.loads[0]
-        heapq.heapreplace(value.loads, (load + size // count, replica))
-        turns.append(replica)
-    return tuple(turns)
+    region = value.holders[0][0]
+    size = prod(region[1]) * ITEM_SIZE[value.dtype]
+    count = len(split(region, min(value.rota.count, -(-size // _SPLIT_ABOVE))))
+    return tuple(value.rota.take(size // count) for _ in range(count))
 
 
 def _copy(value: _Value, turns: tuple[int, ...], alone: bool) -> Copy:

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,11 @@ class World:
 
     def channel(self, name: str, members: Sequence[int] | None = None) -> Channel:
         return Channel(self._store, name, self.rank, members or range(self.size), self.timeout)
+
+    def gloo(self, name: str, members: Sequence[int], timeout: timedelta) -> Any:
+        """A process group that training knows nothing of. Only its members call this, each name once."""
+        store = PrefixStore(f"gloo/{name}/{members[0]}", self._store)
+        return dist.ProcessGroupGloo(store, members.index(self.rank), len(members), timeout)  # type: ignore[attr-defined]
 
     @classmethod
     def alone(cls, timeout: float) -> "World":

@@ -2,7 +2,7 @@
 
 import ctypes
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from math import prod
 
@@ -49,6 +49,19 @@ def copy_tensor(into: Tensor, source: Tensor, non_blocking: bool = False) -> Non
         into.copy_(source, non_blocking=non_blocking)
 
 
+def _pairs(tensor: Tensor, start: int, room: memoryview) -> Iterator[tuple[Tensor, Tensor]]:
+    """Views of `room`, each with the view of the tensor that has the same row-major bytes from `start` on."""
+    flat, first = as_tensor(room, tensor.dtype), start // tensor.element_size()
+    if tensor.is_contiguous():
+        yield flat, tensor.view(-1)[first : first + len(flat)]
+        return
+    at, everything = 0, whole(tensor.shape)
+    for region in flat_regions(everything[1], first, first + len(flat)):
+        count = prod(region[1])
+        yield flat[at : at + count].view(region[1]), tensor[slices(region, everything)]
+        at += count
+
+
 class Stream:
     """The row-major bytes of some tensors, end to end. Any thread may read any range."""
 
@@ -69,32 +82,29 @@ class Stream:
             torch.get_device_module(device).current_stream(device).synchronize()
 
     def view(self, start: int, stop: int, room: memoryview) -> memoryview:
+        self._move(start, room[: stop - start], out=True)
+        return room
+
+    def fill(self, start: int, data: memoryview) -> None:
+        """The reverse of `view`: write a range of the stream into the tensors."""
+        self._move(start, data, out=False)
+
+    def _move(self, start: int, room: memoryview, out: bool) -> None:
         edges, addresses = self.edges, self.addresses
-        item, at = bisect_right(edges, start) - 1, start
+        item, at, stop = bisect_right(edges, start) - 1, start, start + len(room)
         while at < stop:
             end = edges[item + 1]
             if end > stop:
                 end = stop
+            part = room[at - start : end - start]
             if address := addresses[item]:
                 first = address - 1 + at - edges[item]
-                copy_bytes(room[at - start : end - start], _MEMORY[first : first + end - at])
+                own = _MEMORY[first : first + end - at]
+                copy_bytes(part, own) if out else copy_bytes(own, part)
             elif at < end:
-                self._gather(self.tensors[item], at - edges[item], room[at - start : end - start])
+                for flat, strided in _pairs(self.tensors[item].detach(), at - edges[item], part):
+                    copy_tensor(flat, strided) if out else copy_tensor(strided, flat)
             item, at = item + 1, end
-        return room
-
-    @staticmethod
-    def _gather(tensor: Tensor, start: int, room: memoryview) -> None:
-        tensor, into = tensor.detach(), as_tensor(room, tensor.dtype)
-        first = start // tensor.element_size()
-        if tensor.is_contiguous():
-            copy_tensor(into, tensor.view(-1)[first : first + len(into)])
-            return
-        at, everything = 0, whole(tensor.shape)
-        for region in flat_regions(everything[1], first, first + len(into)):
-            count = prod(region[1])
-            copy_tensor(into[at : at + count].view(region[1]), tensor[slices(region, everything)])
-            at += count
 
     def digest(self) -> bytes:
         """128 bits that stand for the content."""

@@ -180,7 +180,7 @@ def _agent_dies(url):
             eventually((url.parent / "writing").exists)
             own_agent().kill()
             (url.parent / "hold").unlink()
-        with pytest.raises(ckptio.CoordinationError, match="agent of rank 1 .* has died"):
+        with pytest.raises(ckptio.CoordinationError, match=r"agent of rank 1 .* has died"):
             checkpointer.wait()
         assert future.exception() and steps(url) == []
         dist.barrier()

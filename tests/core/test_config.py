@@ -1,0 +1,131 @@
+"""Options, from keywords and from YAML files as people write them."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+
+import ckptio
+from ckptio.config import Config, read_yaml
+
+YAML = """\
+run_name: gpt-1b
+unrelated: ${nothing.defines.this}
+checkpoint:
+  url: ${oc.env:RUNS}/${run_name}
+  autoresume: true
+  save_interval: 500
+  memory_interval: 1h30m
+  keep_last: 3
+  keep_best: {metric: loss, mode: min}
+  storage_options: {endpoint_url: "${oc.env:RUNS}"}
+"""
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNS", str(tmp_path))
+    return tmp_path / "run.yaml"
+
+
+def read(file, data):
+    file.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return Config.of(read_yaml(file))
+
+
+def test_the_section_is_resolved_and_the_rest_is_ignored(file):
+    config = read(file, YAML)
+    assert config.url == f"{file.parent}/gpt-1b" and config.storage_options == {
+        "endpoint_url": str(file.parent)
+    }
+    assert (config.save_interval, config.memory_interval, config.keep_last) == (500, timedelta(minutes=90), 3)
+    assert config.keep_best == ("loss", "min", 1)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        YAML.replace("\n", "\r\n"),
+        b"\xef\xbb\xbf" + YAML.encode(),
+        YAML.encode("utf-16"),
+        YAML.replace("true", "True"),
+        YAML.replace("true", "'yes'"),
+        YAML.replace("500", '"500"'),
+        YAML.replace("500", "5e2"),
+        YAML.replace("500", "0500"),
+        YAML.replace("1h30m", "90 min"),
+        YAML + "  load_path:\n",
+    ],
+    ids=range(10),
+)
+def test_a_file_as_people_save_it_means_the_same(file, data):
+    assert read(file, data) == read(file, YAML)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("autoresume", "auto_resume", "'auto_resume'. Did you mean 'autoresume'?"),
+        ("keep_last", "keeplast", "Did you mean 'keep_last'?"),
+        ("true", "ture", "'autoresume': got 'ture'. Did you mean 'true'?"),
+        ("500", "30ba", "'save_interval'"),
+        ("500", "0", "'save_interval'"),
+        ("500", "2.5", "'save_interval'"),
+        ("500", "1:30", "'save_interval'"),
+        ("500", "1.000", "'save_interval'"),
+        ("keep_last: 3", "keep_last: true", "'keep_last'"),
+        ("keep_last: 3", "format: zar", "Did you mean 'zarr'?"),
+        ("keep_last: 3", "background: false", "'memory_interval' needs"),
+        ("keep_last: 3", "url: again", "duplicate key"),
+        (", mode: min", "", "a mode"),
+        ("checkpoint:", "checkpoints:", "Should 'checkpoints' be 'checkpoint'?"),
+        ("${oc.env:RUNS}/", "${oc.env:NOT_SET_ANYWHERE}/", "NOT_SET_ANYWHERE"),
+        ("gpt-1b", "", "has no value"),
+        ("  url", "\turl", "line 4"),
+        ("  url: ${oc.env:RUNS}/${run_name}\n", "", "'url' is missing"),
+    ],
+)
+def test_a_mistake_is_named(file, old, new, words):
+    file.write_text(YAML.replace(old, new))
+    with pytest.raises(ckptio.ConfigError) as caught:
+        ckptio.Checkpointer.from_yaml(file, {})
+    assert words in str(caught.value) and str(file) in str(caught.value)
+
+
+def test_missing_huge_and_endless_files_are_refused(file):
+    with pytest.raises(ckptio.ConfigError, match="No such file"):
+        read_yaml(file)
+    laughs = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}*a{n}]\n" for n in range(12))
+    for data in ("#" * (2 << 20), "a: " + "[" * 100_000, laughs + YAML, "- a list", b"\xff\x00\x80"):
+        with pytest.raises(ckptio.ConfigError):
+            read(file, data)
+
+
+def test_overrides_win_and_spare_their_keys_interpolation(file, monkeypatch):
+    monkeypatch.delenv("RUNS")
+    file.write_text(YAML)
+    with ckptio.Checkpointer.from_yaml(
+        file, {}, url=file.parent / "other", storage_options={}, keep_last=None
+    ) as c:
+        assert (c.config.url, c.config.keep_last, c.config.save_interval) == (
+            str(file.parent / "other"),
+            None,
+            500,
+        )
+
+
+def test_credentials_are_not_shown():
+    assert "hunter2" not in repr(
+        Config.of({"url": "s3://a:hunter2@b/c", "storage_options": {"secret": "hunter2"}})
+    )
+    with pytest.raises(ckptio.ConfigError) as caught:
+        Config.of({"url": "a", "storage_options": "secret=hunter2"})
+    assert "hunter2" not in str(caught.value)
+
+
+def test_without_autoresume_a_used_url_is_refused(url):
+    with ckptio.Checkpointer(url, {"w": torch.ones(1)}, autoresume=False, background=False) as checkpointer:
+        assert checkpointer.resume() == 0
+        checkpointer.save(1)
+    with pytest.raises(ckptio.AlreadyExistsError, match="autoresume is off"):
+        ckptio.Checkpointer(url, {}, autoresume=False)
