@@ -1,0 +1,182 @@
+"""Optimizers that step on master copies or flat slices of the parameters, stored by parameter all the same."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ckptio.errors import CheckpointError, listed
+from ckptio.format.names import escape
+from ckptio.resume.adapters import StandIn
+from ckptio.resume.modules import Named
+from ckptio.resume.optimizers import OptimizerState
+from ckptio.resume.saved import Saved
+from ckptio.tensors.flatten import Flat
+from ckptio.tensors.shards import Leaf, Sharded, flattened
+
+
+class Held(NamedTuple):
+    """A tensor that an optimizer steps on, and the model's parameters that it stands for."""
+
+    tensor: Tensor
+    named: list[Named]
+    parameters: Sequence[Tensor]
+
+
+class Group(NamedTuple):
+    optimizer: Optimizer
+    settings: dict[str, Any]
+    """The optimizer's own parameter group."""
+    held: list[Held]
+
+
+class Partitions(ABC):
+    """What a framework must say about its optimizer."""
+
+    layout_settings: Collection[str] = ()
+    """Keys of a parameter group that describe this job's layout, and so are neither stored nor restored."""
+
+    @abstractmethod
+    def groups(self, asker: StandIn, saved: Saved | None) -> list[Group]:
+        """`saved` is the checkpoint that is about to be loaded, if one is."""
+
+    def restored(self) -> None:  # noqa: B027
+        """Called after the masters, and after the optimizer's state, have been put in place."""
+
+
+def team_of(group: Any) -> int:
+    return min(dist.get_process_group_ranks(group or dist.group.WORLD)) if dist.is_initialized() else 0
+
+
+def slice_of(shape: Sequence[int], start: int, team: int, first: int, count: int, tensor: Tensor) -> Sharded:
+    """`count` elements of `tensor` from `first` on, which are those of a parameter from `start` on."""
+    return flattened(tensor.detach().view(-1)[first : first + count], shape, start, team)
+
+
+def plan_tensors(saved: Saved, name: str, targets: Mapping[str, Leaf], buffers: Collection[str] = ()) -> None:
+    """Fill tensors that were stored in one flat dict, of which each rank may want other keys."""
+    children = {f"{name}/{escape(key)}": target for key, target in targets.items()}
+    saved.claimed.update(children)
+    if missing := [child for child in children if child not in saved.checkpoint.tensors]:
+        saved.problems.append(f"the checkpoint lacks {listed(map(repr, missing))}")
+        return
+    for child, target in children.items():
+        saved.fill(child, target, "buffer" if child in buffers else "tensor")
+
+
+def _held(groups: Iterable[Group]) -> Iterator[Held]:
+    return (held for group in groups for held in group.held)
+
+
+class Masters(StandIn):
+    """The weights as the optimizer keeps them, usually in full precision."""
+
+    def __init__(self, partitions: Partitions) -> None:
+        self._partitions = partitions
+        self._restoring: set[int] = set()
+
+    @staticmethod
+    def restoring(peers: Mapping[str, StandIn]) -> set[int]:
+        """The ids of the parameters whose masters this load fills. The next step would undo any others."""
+        return set().union(*(peer._restoring for peer in peers.values() if isinstance(peer, Masters)))
+
+    @staticmethod
+    def _views(groups: list[Group]) -> dict[str, Leaf]:
+        return {named.key: named.view(held.tensor) for held in _held(groups) for named in held.named}
+
+    def capture(self, flat: Flat) -> dict[str, Leaf]:
+        return self._views(self._partitions.groups(self, None))
+
+    def plan_restore(self, saved: Saved) -> Callable[[], object]:
+        groups = self._partitions.groups(self, saved)
+        plan_tensors(saved, self.name, self._views(groups))
+        self._restoring = {id(parameter) for held in _held(groups) for parameter in held.parameters}
+        return self._partitions.restored
+
+    def expected(self) -> Iterator[tuple[Leaf, int]]:
+        return ((leaf, 1) for leaf in self._views(self._partitions.groups(self, None)).values())
+
+
+class Moments(StandIn):
+    """The state and the settings of the torch optimizers inside, stored as those of one ordinary optimizer."""
+
+    kind = "optimizer"
+
+    def __init__(self, partitions: Partitions) -> None:
+        self._partitions = partitions
+
+    def _join(self, groups: list[Group]) -> tuple[Optimizer, OptimizerState]:
+        # Not of the inner optimizer's own class: DeepSpeedCPUAdam frees its C++ half when any copy of it dies.
+        first = groups[0].optimizer
+        joined: Optimizer = object.__new__(next(filter(_is_torchs, type(first).__mro__)))
+        left_out = self._partitions.layout_settings
+        contents = {
+            "defaults": dict(first.defaults),
+            "state": defaultdict(dict),
+            "param_groups": [
+                {key: value for key, value in group.settings.items() if key not in (*left_out, "param_names")}
+                | {"params": [held.tensor for held in group.held]}
+                for group in groups
+            ],
+        }
+        Optimizer.__setstate__(joined, contents)
+        for group in groups:
+            for held in group.held:
+                if state := group.optimizer.state.get(held.tensor):
+                    self._check(group.optimizer, held, state)
+                    joined.state[held.tensor] = state
+        known = {id(held.tensor): held.named for held in _held(groups)}
+        return joined, OptimizerState(joined, self.name, known)
+
+    def _check(self, optimizer: Optimizer, held: Held, state: Mapping[Any, Any]) -> None:
+        if [named.shape for named in held.named] == [held.tensor.shape]:
+            return
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.numel() > 1 and value.shape != held.tensor.shape:
+                raise CheckpointError(
+                    f"Cannot store {self.name!r}: the {key!r} of {type(optimizer).__name__} does not have one "
+                    "value for each element of this rank's partition, so it cannot be told apart by parameter."
+                )
+
+    def capture(self, flat: Flat) -> dict[str, Any]:
+        groups = self._partitions.groups(self, None)
+        offered = Flat()
+        value = self._join(groups)[1].capture(offered)
+        optimizers = {id(group.optimizer): group.optimizer for group in groups}.values()
+        if all(_is_torchs(type(optimizer)) for optimizer in optimizers):
+            flat.deferrable |= offered.deferrable
+            flat.optimizers += optimizers
+        return value
+
+    def plan_restore(self, saved: Saved) -> Callable[[], object]:
+        groups = self._partitions.groups(self, saved)
+        joined, state = self._join(groups)
+        restore = state.plan_restore(saved)
+        order = saved.group_order.pop(id(joined), [])
+        if all(group.optimizer is groups[0].optimizer for group in groups):
+            saved.group_order[id(groups[0].optimizer)] = order
+
+        def apply() -> None:
+            restore()
+            for group, settings in zip(groups, joined.param_groups, strict=True):
+                group.settings.update({key: value for key, value in settings.items() if key != "params"})
+                for held in group.held:
+                    group.optimizer.state.pop(held.tensor, None)
+                    if held.tensor in joined.state:
+                        group.optimizer.state[held.tensor] = joined.state[held.tensor]
+            self._partitions.restored()
+
+        return apply
+
+    def expected(self) -> Iterator[tuple[Leaf, int]]:
+        for group in self._partitions.groups(self, None):
+            moments = 2 if "betas" in group.settings else 1
+            yield from ((named.view(held.tensor), moments) for held in group.held for named in held.named)
+
+
+def _is_torchs(kind: type) -> bool:
+    return kind.__module__.startswith("torch.optim")

@@ -1,0 +1,119 @@
+"""Real DeepSpeed engines on CPU, for the tests and the benchmark. The fork server imports this once."""
+
+import logging
+import os
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+
+import deepspeed
+import deepspeed.runtime.zero.muon.muon_optimizer  # Takes seconds, in every job that has not inherited it.
+import torch
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from torch import nn
+
+# Ranks talk through gloo alone. The shared-memory shortcut must be compiled, and outlives a killed job.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It asks for fast kernels; slow ones will do.
+deepspeed.utils.logger.setLevel(logging.ERROR)
+
+VOCABULARY, WIDTH = 13, 7  # Odd, so that partitions are padded and end in the middle of rows.
+BATCH = 12
+
+
+class Net(nn.Module):
+    def __init__(self, experts=0, dropout=0.2):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.frozen = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
+        self.hidden = nn.Linear(WIDTH, WIDTH)
+        self.dropout = nn.Dropout(dropout)
+        self.gain = nn.Parameter(torch.rand(1) + 0.5)
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+        self.head.weight = self.embedding.weight
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+        self.moe = MoE(WIDTH, nn.Linear(WIDTH, WIDTH), 4, experts, min_capacity=0) if experts else None
+
+    def forward(self, tokens):
+        self.calls += 1
+        hidden = self.dropout(self.hidden(self.frozen(self.embedding(tokens))).tanh()) * self.gain
+        if self.moe:
+            hidden = hidden + self.moe(hidden)[0]
+        return nn.functional.cross_entropy(self.head(hidden).float(), (tokens * 3 + 1) % VOCABULARY)
+
+
+def join():
+    if not dist.is_initialized():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+
+
+def initialize(model, stage, precision="bf16", accumulate=1, zero=(), optimizer=torch.optim.AdamW, **config):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if len(getattr(p, "ds_shape", p.shape)) == dimensions], **settings}
+        for dimensions, settings in ((2, {"name": "matrices"}), (1, {"name": "rest", "weight_decay": 0.0}))
+    ]
+    if getattr(model, "moe", None):
+        groups = deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer(groups)
+    small = {
+        "reduce_bucket_size": 1000,
+        "allgather_bucket_size": 1000,
+        "stage3_param_persistence_threshold": 10,
+    }
+    config = {
+        "train_batch_size": BATCH,
+        "gradient_accumulation_steps": accumulate,
+        "gradient_clipping": 1.0,
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.05, "warmup_num_steps": 20}},
+        "zero_optimization": {"stage": stage, **small, **dict(zero)},
+        "zero_allow_untested_optimizer": True,
+        "bf16": {"enabled": precision == "bf16"},
+        # So high that the first steps overflow, and so brief that the scale keeps moving.
+        "fp16": {"enabled": precision == "fp16", "initial_scale_power": 19, "loss_scale_window": 2},
+        **config,
+    }
+    return deepspeed.initialize(model=model, optimizer=optimizer and optimizer(groups), config=config)[0]
+
+
+def build(stage, seed=0, experts=0, partition_at_birth=False, **options):
+    join()
+    torch.manual_seed(seed)
+    dtype = torch.bfloat16 if partition_at_birth else None
+    with deepspeed.zero.Init(enabled=partition_at_birth, dtype=dtype):
+        model = Net(experts)
+    engine = initialize(model, stage, **options)
+    torch.manual_seed(seed + 100 + dist.get_rank())
+    return engine
+
+
+def train(engine, steps):
+    for _ in range(steps * engine.gradient_accumulation_steps()):
+        engine.backward(engine(torch.randint(VOCABULARY, (engine.train_micro_batch_size_per_gpu(),))))
+        engine.step()
+
+
+def weights(engine):
+    """Whole weights, by DeepSpeed's own gathering."""
+    with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
+        return {name: value.clone() for name, value in engine.module.state_dict().items()}
+
+
+def everything(engine, stepped=True):
+    """All that the next steps depend on, whole, by DeepSpeed's own gathering."""
+    if stepped and engine.zero_optimization_stage() in (1, 2):
+        engine.optimizer._relink_hp_params_optimizer_state()  # Its first step links the first group only.
+    found = {
+        "lr": engine.get_lr(),
+        "steps": (engine.global_steps, engine.global_samples, engine.skipped_steps),
+    }
+    found["loss_scale"] = engine._get_optimizer_loss_scale()
+    found["last_lr"] = engine.lr_scheduler.get_last_lr()
+    for name, parameter in engine.module.named_parameters():
+        if parameter.requires_grad and engine.zero_optimization():
+            found[f"master {name}"] = safe_get_full_fp32_param(parameter).clone()
+            for key in ("exp_avg", "exp_avg_sq") if engine.global_steps > engine.skipped_steps else ():
+                found[f"{key} {name}"] = safe_get_full_optimizer_state(parameter, key).clone()
+    return found | weights(engine)

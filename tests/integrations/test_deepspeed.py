@@ -1,0 +1,307 @@
+import os
+import signal
+import subprocess
+import sys
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import DataLoader
+
+import ckptio
+from tests.integrations import deepspeed_jobs as jobs
+from tests.support.ranks import CONTEXT, Died, Job, outcomes, run
+
+CONTEXT.set_forkserver_preload(
+    [__name__, "torch._dynamo", "ckptio.checkpointer", "ckptio.integrations.deepspeed"]
+)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def recipe(url, stage, options, seed, die_at=None):
+    """A training script. Its data and dropout follow `seed` until a checkpoint takes over."""
+    engine = jobs.build(stage, seed, **options)
+    tokens = torch.arange(5 * jobs.BATCH) % jobs.VOCABULARY
+    sampler = torch.utils.data.DistributedSampler(tokens)
+    loader = ckptio.resumable(DataLoader(tokens, engine.train_micro_batch_size_per_gpu(), sampler=sampler))
+    with ckptio.Checkpointer(url, {"engine": engine, "train": loader}, save_interval=7) as ckpt:
+        start = ckpt.resume()
+        for epoch in range(loader.epoch, 3):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                engine.backward(engine(batch))
+                updates = engine.is_gradient_accumulation_boundary()
+                engine.step()
+                if updates:
+                    ckpt.maybe_save(engine.global_steps)
+                if engine.global_steps == die_at:
+                    ckpt.wait()
+                    dist.barrier()
+                    os.kill(os.getpid(), signal.SIGKILL)
+    return start, jobs.everything(engine)
+
+
+def cpu_adam(groups):
+    return deepspeed.ops.adam.DeepSpeedCPUAdam(groups)
+
+
+def fused_adam(groups):
+    return deepspeed.ops.adam.FusedAdam(groups)
+
+
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+SETUPS = {
+    "stage 1": (1, {}),
+    "stage 1, fp32 gradients": (1, {"data_types": {"grad_accum_dtype": "fp32"}}),
+    "stage 2, accumulation": (2, {"accumulate": 2}),
+    "stage 2, fp16": (2, {"precision": "fp16"}),
+    "stage 2, fp32, aligned": (2, {"precision": "fp32", "zero": {"parameter_alignment": True}}),
+    "stage 2, round robin": (2, {"zero": {"round_robin_gradients": True}}),
+    "stage 2, experts": (2, {"experts": 2}),
+    "stage 2, offload": (2, {"zero": OFFLOAD, "optimizer": cpu_adam}),
+    "stage 3": (3, {"partition_at_birth": True, "accumulate": 2}),
+    "stage 3, fp16, sub-groups": (3, {"precision": "fp16", "zero": {"sub_group_size": 20}}),
+    "stage 3, fp32": (3, {"precision": "fp32"}),
+    "stage 3, offload": (3, {"zero": OFFLOAD | {"offload_param": {"device": "cpu"}}, "optimizer": cpu_adam}),
+    "stage 0, fp32": (0, {"precision": "fp32"}),
+    "stage 0, fp16": (0, {"precision": "fp16"}),
+    "stage 0, fused": (0, {"optimizer": fused_adam}),
+}
+COMPILES_A_SECOND_KERNEL = {"stage 0, fused": pytest.mark.slow}
+
+
+@pytest.mark.parametrize(
+    "setup", [pytest.param(name, marks=COMPILES_A_SECOND_KERNEL.get(name, ())) for name in SETUPS]
+)
+def test_a_killed_run_ends_like_an_uninterrupted_one(tmp_path, setup):
+    stage, options = SETUPS[setup]
+    expected = run(2, recipe, tmp_path / "whole", stage, options, 0)
+    killed = outcomes(
+        2, recipe, tmp_path / "run", stage, options, 0, die_at=9, env={"CKPTIO_GRACE_SECONDS": 1}
+    )
+    assert Died(-signal.SIGKILL) in killed
+    for (start, actual), (_, wanted) in zip(
+        run(2, recipe, tmp_path / "run", stage, options, 1), expected, strict=True
+    ):
+        assert start == 7
+        assert_equal(actual, wanted)
+    if stage and options.get("precision") == "fp16":
+        assert 0 < wanted["steps"][2] < 10, "some steps should overflow, so that the loss scale matters"
+
+
+def save(url, stage, steps=3, **options):
+    engine = jobs.build(stage, **options)
+    jobs.train(engine, steps)
+    with ckptio.Checkpointer(url, {"engine": engine}, background=False) as ckpt:
+        ckpt.save(steps)
+    return jobs.everything(engine)
+
+
+def resume(url, stage, skip=(), **options):
+    engine = jobs.build(stage, seed=1, **options)
+    with ckptio.Checkpointer(url, {"engine": engine}, background=False) as ckpt:
+        ckpt.resume(skip=skip)
+    restored = jobs.everything(engine, stepped=False)
+    jobs.train(engine, 2)
+    return restored, jobs.everything(engine)
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader"),
+    [((2, 3), (3, 3)), ((3, 3), (1, 3)), ((2, 2), (3, 1)), ((1, 1), (2, 3)), ((3, 3), (2, 2))],
+    ids=str,
+)
+def test_it_resumes_at_another_world_size_and_stage(tmp_path, saver, loader):
+    expected = run(saver[0], save, tmp_path, saver[1], accumulate=2)[0]
+    for restored, later in run(loader[0], resume, tmp_path, loader[1]):
+        assert_equal(restored, expected)
+        assert later["steps"][0] == 5
+        assert later["hidden.weight"].isfinite().all()
+        assert not later["hidden.weight"].equal(expected["hidden.weight"])
+
+
+def test_experts_move_between_ranks(tmp_path):
+    first, second = run(2, save, tmp_path, 2, experts=2)
+    for restored, _ in run(2, resume, tmp_path, 2, experts=1):
+        for number, (holder, local) in enumerate([(first, 0), (first, 1), (second, 0), (second, 1)]):
+            for kind in ("", "master ", "exp_avg "):
+                name = kind + "moe.deepspeed_moe.experts.deepspeed_experts.{}.weight"
+                assert_equal(restored[name.format(number)], holder[name.format(local)])
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_whole_weights_need_no_deepspeed_engine(tmp_path, stage):
+    expected = run(3, save, tmp_path, stage)[0]
+    stored = ckptio.load(tmp_path)["engine"]
+    model = jobs.Net().bfloat16()
+    assert_equal(stored["module"], {name: expected[name] for name in model.state_dict()})
+    assert stored["module"]["head.weight"] is stored["module"]["embedding.weight"]
+    for name, master in stored["master"].items():
+        assert_equal(master, expected[f"master {name}"])
+        assert_equal(stored["optimizer"]["state"][name]["exp_avg"], expected[f"exp_avg {name}"])
+    ckptio.load(tmp_path, {"engine": {"module": model}})
+    exported = tmp_path / "model.safetensors"
+    subprocess.run([sys.executable, "-m", "ckptio", "export", tmp_path, exported, "--untie"], check=True)
+    assert_equal(load_file(exported), stored["module"])
+    assert_equal(dict(model.state_dict()), stored["module"])
+
+
+def save_without_collectives(url, stage):
+    engine = jobs.build(stage)
+    jobs.train(engine, 1)
+    with torch.profiler.profile() as profile, ckptio.Checkpointer(url, {"engine": engine}) as ckpt:
+        ckpt.save(1)
+    with torch.profiler.profile() as control:
+        jobs.train(engine, 1)
+    return [sum(event.name.startswith("c10d::") for event in found.events()) for found in (profile, control)]
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_save_gathers_nothing(tmp_path, stage):
+    for saving, training in run(2, save_without_collectives, tmp_path, stage):
+        assert saving == 0 < training
+
+
+def roll_back(url, stage, first):
+    engine = jobs.build(stage)
+    jobs.train(engine, first)
+    with ckptio.Checkpointer(url, {"engine": engine}) as ckpt:
+        ckpt.save(first)
+        jobs.train(engine, 3)
+        expected = jobs.everything(engine)
+        jobs.train(engine, 1)
+        with torch.no_grad():
+            engine(torch.zeros(2, dtype=torch.long))  # Stage 3 is left with gathered parameters.
+        ckpt.resume()
+        jobs.train(engine, 3)
+    assert_equal(jobs.everything(engine), expected)
+
+
+@pytest.mark.parametrize("first", [0, 2])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_live_engine_rolls_back(tmp_path, stage, first):
+    run(2, roll_back, tmp_path, stage, first)
+
+
+def fine_tune(url, stage, how):
+    engine = jobs.build(stage, seed=1)
+    if how == "module":
+        ckptio.load(url, {"engine": {"module": engine.module}})
+    else:
+        ckptio.load(url, {"engine": engine}, skip=["engine/master", "engine/optimizer", "engine/progress"])
+    jobs.train(engine, 1)
+    return jobs.weights(engine)
+
+
+@pytest.mark.parametrize("how", ["module", "skip"])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_weights_loaded_alone_survive_the_next_step(tmp_path, stage, how):
+    expected = run(1, save, tmp_path, 1)[0]
+    for tuned in run(2, fine_tune, tmp_path, stage, how):
+        torch.testing.assert_close(tuned["embedding.weight"], expected["embedding.weight"], rtol=0, atol=0.06)
+
+
+def serve(url, copy):
+    engine = jobs.build(3, seed=1, optimizer=None, scheduler={})
+    with torch.no_grad():
+        engine(torch.zeros(2, dtype=torch.long))
+    ckptio.load(url, {"engine": engine})
+    with ckptio.Checkpointer(copy, {"model": engine.module}, background=False) as ckpt:
+        ckpt.save(0)
+    return jobs.weights(engine)
+
+
+def test_an_engine_without_an_optimizer_and_its_bare_module(tmp_path):
+    expected = run(1, save, tmp_path / "run", 2)[0]
+    for loaded in run(2, serve, tmp_path / "run", tmp_path / "copy"):
+        assert_equal(loaded, {name: expected[name] for name in loaded})
+    assert_equal(dict(ckptio.load(tmp_path / "copy")["model"]), loaded)
+
+
+def pipeline(url, stages, load):
+    jobs.join()
+    torch.manual_seed(load)
+    layers = [deepspeed.pipe.LayerSpec(nn.Linear, 5, 5) for _ in range(4)]
+    model = deepspeed.PipelineModule(layers, stages, loss_fn=nn.MSELoss(), partition_method="uniform")
+    engine = jobs.initialize(model, 1, "fp32", accumulate=2)
+    with ckptio.Checkpointer(url, {"engine": engine}, background=False) as ckpt:
+        if not ckpt.resume():
+            batch = torch.rand(engine.train_micro_batch_size_per_gpu(), 5)
+            for _ in range(2):
+                engine.train_batch(iter([(batch, batch)] * 2))
+            ckpt.save(2)
+    return jobs.everything(engine)
+
+
+def test_pipeline_stages_join(tmp_path):
+    first, second = run(2, pipeline, tmp_path, 2, False)
+    for restored in run(2, pipeline, tmp_path, 1, True):
+        assert_equal(restored, first | second)
+
+
+def save_on_rank_0(url):
+    engine = jobs.build(3)
+    ckpt = ckptio.Checkpointer(url, {"engine": engine}, background=False, timeout=3)
+    jobs.train(engine, 1)
+    message = None
+    if dist.get_rank() == 0:
+        with pytest.raises(ckptio.CoordinationError) as raised:
+            ckpt.save(1)
+        message = str(raised.value)
+    jobs.train(engine, 1)
+    return message, engine.global_steps
+
+
+def test_a_save_on_rank_0_alone_is_named_and_training_goes_on(tmp_path):
+    (message, steps), other = Job(2, save_on_rank_0, tmp_path).outcomes(60)
+    assert "Rank 1 did not reach save(1)" in message
+    assert "`if rank == 0`" in message
+    assert (steps, other) == (2, (None, 2))
+    assert ckptio.list_checkpoints(tmp_path) == []
+
+
+def misuse(url, how):
+    engine = jobs.build(2, accumulate=2)
+    jobs.train(engine, 1)
+    state = {"engine": engine}
+    if how == "half a step":
+        engine.backward(engine(torch.zeros(2, dtype=torch.long)))
+        engine.step()
+    elif how == "optimizer":
+        state["optimizer"] = engine.optimizer
+    elif how == "offloaded":
+        engine.offload_states(["hp_params"], pin_memory=False)
+    else:
+        flat = engine.optimizer.single_partition_of_fp32_groups[0]
+        engine.basic_optimizer.state[flat]["factor"] = torch.ones(3)
+    with ckptio.Checkpointer(url, state, background=False) as ckpt:
+        ckpt.save(1)
+
+
+@pytest.mark.parametrize(
+    ("how", "text"),
+    [
+        ("half a step", "after 1 of the micro-batches"),
+        ("optimizer", "Put the engine there"),
+        ("offloaded", "reload_states()"),
+        ("factored", "'factor' of AdamW does not have one value for each element"),
+    ],
+)
+def test_what_cannot_be_resumed_is_refused(tmp_path, how, text):
+    for error in outcomes(2, misuse, tmp_path, how):
+        assert isinstance(error, ckptio.CheckpointError), error
+        assert text in str(error)
+    assert ckptio.list_checkpoints(tmp_path) == []
+
+
+def test_another_model_is_refused_with_its_keys(tmp_path):
+    run(1, save, tmp_path, 3)
+    for error in outcomes(2, resume, tmp_path, 2, experts=1):
+        assert isinstance(error, ckptio.StateMismatchError)
+        assert "engine/module/moe.deepspeed_moe.gate.wg.weight" in str(error)
