@@ -1,0 +1,167 @@
+"""Real Megatron-core GPT models, optimizers and schedules on CPU, for the tests and the benchmark."""
+
+import os
+from functools import wraps
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe import moe_utils
+
+moe_utils.te_general_gemm = None  # Its own fallback for a missing Transformer Engine never sets this.
+
+LENGTH, VOCABULARY, BATCH = 4, 20, 4
+
+
+def cuda_means_cpu():
+    """Megatron names the device `cuda` throughout. Point that at the CPU; Megatron's own code is untouched."""
+
+    def on_cpu(make):
+        @wraps(make)
+        def made(*args, **kwargs):
+            return make(*args, **(kwargs | {"device": "cpu"} if kwargs.get("device") == "cuda" else kwargs))
+
+        return made
+
+    for name in ("tensor", "zeros", "ones", "empty"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+    real_type = torch.Tensor.type
+    torch.Tensor.type = lambda self, *args: (
+        real_type(self, *args) if args else real_type(self).replace("torch.", "torch.cuda.")
+    )
+    torch.Tensor.cuda = lambda self, *args, **kwargs: self
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.synchronize = lambda: None
+    torch.cuda.manual_seed = torch.default_generator.manual_seed
+    torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda device=None: torch.get_rng_state()
+    torch._C._cuda_setRNGState = torch.set_rng_state
+    tensor_parallel.random._lazy_call = lambda call: call()
+    tensor_parallel.random.device_ctx_manager = lambda device: torch.no_grad()
+
+
+def join(tp=1, pp=1, chunks=None, ep=1):
+    cuda_means_cpu()
+    torch.compiler.set_stance("force_eager")
+    if not dist.is_initialized():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel(tp, pp, chunks, expert_model_parallel_size=ep)
+
+
+class Trainer:
+    """`seed` decides the first weights, which are the same at every layout, and the dropout."""
+
+    def __init__(
+        self, seed=0, tp=1, pp=1, chunks=None, ep=1, experts=None, dtype=torch.bfloat16, distributed=True,
+        overlap=False, vocabulary=VOCABULARY, layers=4, width=8,
+    ):  # fmt: skip
+        join(tp, pp, chunks, ep)
+        tensor_parallel.model_parallel_cuda_manual_seed(
+            seed + 100 * parallel_state.get_pipeline_model_parallel_rank()
+        )
+        precision = {"bf16": dtype is torch.bfloat16, "fp16": dtype is torch.float16, "params_dtype": dtype}
+        self.config = config = TransformerConfig(
+            num_layers=layers,
+            hidden_size=width,
+            num_attention_heads=2,
+            gated_linear_unit=True,
+            activation_func=torch.nn.functional.silu,
+            add_bias_linear=not experts,
+            num_moe_experts=experts,
+            use_cpu_initialization=True,
+            tensor_model_parallel_size=tp,
+            pipeline_model_parallel_size=pp,
+            virtual_pipeline_model_parallel_size=chunks,
+            expert_model_parallel_size=ep,
+            pipeline_dtype=dtype,
+            batch_p2p_comm=False,
+            finalize_model_grads_func=finalize_model_grads,
+            **precision,
+        )
+        parallel = DistributedDataParallelConfig(
+            use_distributed_optimizer=distributed, overlap_param_gather=overlap, overlap_grad_reduce=overlap
+        )
+        self.bare, self.chunks = [], []
+        for stage in range(chunks) if chunks else [None]:
+            model = GPTModel(
+                config,
+                get_gpt_layer_local_spec(experts),
+                vocabulary,
+                LENGTH,
+                pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+                post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+                share_embeddings_and_output_weights=True,
+                vp_stage=stage,
+            )
+            self.bare.append(model)
+            model = model if dtype is torch.float32 else Float16Module(config, model)
+            self.chunks.append(DistributedDataParallel(config, parallel, model))
+        if overlap:
+            config.no_sync_func = self.chunks[0].no_sync
+        settings = OptimizerConfig(
+            lr=0.01,
+            min_lr=0.001,
+            use_distributed_optimizer=distributed,
+            overlap_param_gather=overlap,
+            initial_loss_scale=2.0**19,
+            loss_scale_window=2,
+            **precision,
+        )
+        self.optimizer = get_megatron_optimizer(settings, self.chunks)
+        config.grad_scale_func = self.optimizer.scale_loss
+        self.scheduler = OptimizerParamScheduler(
+            self.optimizer, 0.001, 0.01, 0.001, 2, 30, "linear", 0.1, 0.1, 30, "constant"
+        )
+        model = self.chunks if chunks else self.chunks[0]
+        self.state = {"model": model, "optimizer": self.optimizer, "scheduler": self.scheduler}
+
+    def step(self, tokens):
+        """`tokens` is this data parallel rank's share of a batch."""
+
+        def loss(losses):
+            return losses.float().mean(), {}
+
+        def forward(batches, model):
+            batch = next(batches)
+            positions = torch.arange(LENGTH).expand_as(batch)
+            return model(batch, positions, None, labels=batch.roll(1, 1)), loss
+
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(tokens.split(1)) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(tokens),
+            seq_length=LENGTH,
+            micro_batch_size=1,
+        )
+        if self.optimizer.step()[0]:
+            self.scheduler.step(1)
+
+    def train(self, steps):
+        size, rank = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
+        for step in range(steps):
+            tokens = torch.randint(VOCABULARY, (BATCH, LENGTH), generator=torch.Generator().manual_seed(step))
+            self.step(tokens.chunk(size)[rank])
+
+    def weights(self):
+        for chunk in self.chunks:
+            if chunk.ddp_config.overlap_param_gather:
+                chunk.start_param_sync(force_sync=True)
+        return [
+            {name: value.detach().clone() for name, value in model.named_parameters()} for model in self.bare
+        ]
