@@ -120,9 +120,13 @@ class PosixBackend(Backend):
 
     def sync(self, folders: Iterable[str]) -> None:
         # A folder's own name is an entry of its parent, and any of the parents may be new.
-        paths = {
-            path for folder in folders for path in (self._path(folder), *self._parents(self._path(folder)))
-        }
+        paths: set[str] = set()
+        for path in map(self._path, folders):
+            while path not in paths:
+                paths.add(path)
+                # Asking for a mount point is slow, and there is none to stop at inside the run.
+                if len(path) > len(self.url) or not os.path.ismount(path):
+                    path = os.path.dirname(path)
         for path in sorted(paths, key=len, reverse=True):
             with self._errors("sync", path):
                 try:
@@ -160,15 +164,6 @@ class PosixBackend(Backend):
 
     def _path(self, path: str) -> str:
         return os.path.join(self.url, path) if path else self.url
-
-    @staticmethod
-    def _parents(path: str) -> Sequence[str]:
-        """The folders above `path`, nearest first, up to the top of its file system."""
-        parents = []
-        while not os.path.ismount(path):
-            path = os.path.dirname(path)
-            parents.append(path)
-        return parents
 
     @contextmanager
     def _errors(self, verb: str, path: str, reading: bool = False) -> Iterator[None]:
