@@ -1,6 +1,7 @@
 """A `StorageWriter` and a `StorageReader` that put `torch.distributed.checkpoint` on a ckptio run."""
 
 import io
+import operator
 import os
 import pickle
 from collections.abc import Callable, Mapping
@@ -10,24 +11,25 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint import (
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
-    DefaultSavePlanner,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
     LoadPlan,
     LoadPlanner,
-    Metadata,
     SavePlan,
     SavePlanner,
-    StorageReader,
-    StorageWriter,
-    TensorStorageMetadata,
     WriteItem,
+    WriteItemType,
 )
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
-from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.distributed.checkpoint.planner import LoadItemType, WriteItemType
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 from torch.utils._pytree import tree_map_only
 
@@ -89,7 +91,10 @@ class _Storage:
         return replace(plan, storage_data=dist.get_rank() if is_distributed() else 0)
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        members = [plan.storage_data for plan in plans]
+        # With plan caching, a blank stands for each unchanged plan, and the planner's cache has them all.
+        cached = getattr(SavePlanner, "_cached_global_plan", {}).values()
+        complete = next((found for found in cached if any(map(operator.is_, found, plans))), plans)
+        members = [plan.storage_data for plan in complete]
         return [replace(plan, storage_data=members) for plan in plans]
 
 
@@ -99,7 +104,7 @@ class Writer(_Storage, StorageWriter):
     Without `step`, checkpoints are numbered 0, 1, 2 and so on.
     """
 
-    _OPTIONS = ("keep_last", "keep_every", "keep_best", "format", "timeout", "storage_options")
+    _OPTIONS = ("keep_last", "keep_every", "keep_best", "format", "compression", "timeout", "storage_options")
 
     def __init__(
         self,
@@ -111,7 +116,7 @@ class Writer(_Storage, StorageWriter):
     ) -> None:
         super().__init__(url, step, options)
         self._metrics = _figures(metrics)
-        self._own: SavePlan | None = None
+        self._own: Any = None
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True) and is_distributed() and dist.get_world_size() > 1:
@@ -142,7 +147,7 @@ class Writer(_Storage, StorageWriter):
                 step, lambda: self._capture(plan, planner), lambda: self._metrics, True
             ).result()
         finally:
-            commits.close(True)
+            commits.close(True, True)
             if world.rank == 0:
                 run.unmark(world.job)
         return _done([])
@@ -189,7 +194,7 @@ def _follow(run: Run, steps: list[int | None]) -> tuple[int, Lineage]:
     """The step to save, and the commits that it does not descend from."""
     if len(set(steps)) > 1:
         raise ConfigError(f"The ranks gave their writers different steps: {sorted(set(steps), key=str)}.")
-    commits, damaged = survey(run)
+    commits = survey(run)[0]
     step = steps[0] if steps[0] is not None else max((commit.step + 1 for commit in commits), default=0)
     abandoned = {commit.sequence for commit in commits if commit.step > step}
     abandoned.update(commits[-1].abandoned if commits else ())
