@@ -1,0 +1,112 @@
+"""ColossalAI's ZeRO 1 and 2 (`LowLevelZeroPlugin`): the boosted model and optimizer as entries of `state`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import torch.distributed as dist
+from colossalai.booster.plugin.low_level_zero_plugin import LowLevelZeroModel
+from colossalai.zero import GeminiDDP, GeminiOptimizer, LowLevelZeroOptimizer
+from torch import Tensor
+
+from ckptio.errors import CheckpointError, ConfigError
+from ckptio.integrations.partitioned import Group, Held, Masters, Moments, Partitions, slice_of, team_of
+from ckptio.resume.adapters import StandIn
+from ckptio.resume.modules import ModuleState, Named
+from ckptio.resume.saved import Saved
+from ckptio.tensors.flatten import Flat
+from ckptio.tensors.shards import Leaf, Sharded, replicated
+
+
+def adapt(value: Any) -> Any:
+    if type(value) is LowLevelZeroModel:
+        return Weights(value)
+    if type(value) is LowLevelZeroOptimizer:
+        partitions = _Partitions(value)
+        parts = {"master": Masters(partitions), "optimizer": Moments(partitions)}
+        scaler = getattr(value.mixed_precision_mixin, "grad_scaler", None)
+        return parts if scaler is None else parts | {"scaler": _Scaler(scaler)}
+    # Their own state dicts gather, and leave the masters out or give them to rank 0 alone.
+    if isinstance(value, GeminiDDP | GeminiOptimizer | LowLevelZeroOptimizer):
+        raise ConfigError(
+            f"`state` holds ColossalAI's {type(value).__name__}, which is not supported. Use LowLevelZeroPlugin."
+        )
+    return value
+
+
+class Weights(StandIn):
+    kind = "module"
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+
+    @cached_property
+    def state(self) -> ModuleState:
+        self._wrapper._force_wait_all_gather()  # With `overlap_allgather`, the last step may still be landing.
+        state = ModuleState(self._wrapper.module, self.name)
+        for key, value in state.values.items():
+            if id(value) in state.parameters and value.requires_grad:
+                state.values[key] = replicated(value, 0)  # The plugin gathers them over all ranks.
+        return state
+
+    def capture(self, flat: Flat) -> dict[str, Any]:
+        flat.buffers = self.state.buffers
+        return self.state.values
+
+    def plan_restore(self, saved: Saved) -> Callable[[], object]:
+        restore = self.state.plan_restore(saved)
+
+        def apply() -> None:
+            restore()
+            if Masters.restoring(self.peers).isdisjoint(self.state.parameters):
+                self._wrapper.update_master_params()
+
+        return apply
+
+    def expected(self) -> Iterator[tuple[Leaf, int]]:
+        return ((leaf, 1) for leaf in self.state.values.values() if isinstance(leaf, Tensor | Sharded))
+
+
+class _Partitions(Partitions):
+    def __init__(self, outer: Any) -> None:
+        self._outer = outer
+
+    def groups(self, asker: StandIn, saved: Saved | None) -> list[Group]:
+        models = [peer for peer in asker.peers.values() if isinstance(peer, Weights)]
+        names = {key: found[0].key for model in models for key, found in model.state.parameters.items()}
+        inner = self._outer.optim
+        return [
+            Group(inner, group, [self._held(master, names, asker.name) for master in group["params"]])
+            for group in inner.param_groups
+        ]
+
+    def _held(self, master: Tensor, names: Mapping[int, str], entry: str) -> Held:
+        parameter = self._outer.master_to_working_param[id(master)]
+        group, shape = self._outer.param_to_pg[parameter], tuple(parameter.shape)
+        if id(parameter) not in names or isinstance(group, tuple):
+            reason = "`extra_dp_size` is not supported" if id(parameter) in names else _NO_MODEL
+            raise CheckpointError(f"Cannot store {entry!r}: {reason}.")
+        start = min(dist.get_rank(group) * master.numel(), parameter.numel())
+        view = partial(
+            slice_of, shape, start, team_of(group), 0, min(master.numel(), parameter.numel() - start)
+        )
+        return Held(master, [Named("", names[id(parameter)], shape, view)], [parameter])
+
+
+_NO_MODEL = "its parameters take their names from the boosted model. Put that into `state` too"
+
+
+class _Scaler:
+    """The scaler's own state dict leaves out how long ago it last grew."""
+
+    _FIELDS = ("_scale", "_growth_step", "_hysteresis_step")
+
+    def __init__(self, scaler: Any) -> None:
+        self._scaler = scaler
+
+    def state_dict(self) -> dict[str, Any]:
+        return {field[1:]: getattr(self._scaler, field) for field in self._FIELDS}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for field in self._FIELDS:
+            setattr(self._scaler, field, state[field[1:]])

@@ -1,0 +1,111 @@
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from colossalai.zero import GeminiDDP
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+import ckptio
+from tests.integrations import colossalai_jobs as jobs
+from tests.support.ranks import CONTEXT, Died, outcomes, run
+
+CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", "ckptio.checkpointer"])
+
+DATA = torch.linspace(-1, 1, 24 * 5).view(24, 5).sin()
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def boost(seed, **options):
+    torch.manual_seed(seed)
+    state = jobs.boost(nn.Sequential(nn.Linear(5, 7), nn.Dropout(0.2), nn.Linear(7, 1)), **options)[1]
+    torch.manual_seed(seed + 1 + dist.get_rank())
+    return state
+
+
+def everything(state):
+    """Whole weights and moments, by ColossalAI's own gathering."""
+    state["model"]._force_wait_all_gather()
+    weights = [torch.tensor(parameter.tolist()) for parameter in state["model"].parameters()]
+    return weights, state["optimizer"].state_dict()["state"]
+
+
+def recipe(url, seed, options, die_at=None):
+    state = boost(seed, **options)
+    sampler = DistributedSampler(DATA)
+    loader = ckptio.resumable(DataLoader(DATA, 2, sampler=sampler))
+    with ckptio.Checkpointer(url, state | {"train": loader}, save_interval=8) as ckpt:
+        start = done = ckpt.resume()
+        for epoch in range(loader.epoch, 2):
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                jobs.step(state, batch)
+                done += 1
+                ckpt.maybe_save(done)
+                if done == die_at:
+                    ckpt.wait()
+                    dist.barrier()
+                    os.kill(os.getpid(), signal.SIGKILL)
+    return start, everything(state)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"stage": 1}, {"precision": "fp16"}, {"overlap_allgather": True}, {"master_weights": False}],
+    ids=str,
+)
+def test_a_killed_run_ends_like_an_uninterrupted_one(tmp_path, options):
+    expected = run(2, recipe, tmp_path / "whole", 0, options)[0][1]
+    killed = outcomes(2, recipe, tmp_path / "run", 0, options, die_at=10, env={"CKPTIO_GRACE_SECONDS": 1})
+    assert Died(-signal.SIGKILL) in killed
+    for start, found in run(2, recipe, tmp_path / "run", 1, options):
+        assert start == 8
+        assert_equal(found, expected)
+    assert expected[1], "some steps should have updated the weights"
+
+
+def save_or_resume(url, seed):
+    state = boost(seed)
+    with ckptio.Checkpointer(url, state, background=False) as ckpt:
+        if not ckpt.resume():
+            jobs.step(state, DATA)
+            ckpt.save(1)
+    return everything(state)
+
+
+def test_it_resumes_at_another_world_size(tmp_path):
+    expected = run(2, save_or_resume, tmp_path, 0)[0]
+    for found in run(3, save_or_resume, tmp_path, 1):
+        assert_equal(found, expected)
+    stored = ckptio.load(tmp_path)
+    assert_equal(stored["model"]["0.weight"].float(), expected[0][0])
+    assert_equal(stored["optimizer"]["master"]["0.weight"].bfloat16(), stored["model"]["0.weight"])
+
+
+def fine_tune(url):
+    state = boost(1)
+    ckptio.load(url, {"model": state["model"]})
+    jobs.step(state, DATA)
+    return everything(state)[0]
+
+
+def test_weights_loaded_alone_survive_the_next_step(tmp_path):
+    expected = run(2, save_or_resume, tmp_path, 0)[0][0]
+    torch.testing.assert_close(run(2, fine_tune, tmp_path)[0], expected, rtol=0, atol=0.02)
+
+
+def without_the_model(url):
+    with ckptio.Checkpointer(url, {"optimizer": boost(0)["optimizer"]}, background=False) as ckpt:
+        ckpt.save(1)
+
+
+def test_what_cannot_be_resumed_is_refused(tmp_path):
+    with pytest.raises(ckptio.CheckpointError, match="names from the boosted model"):
+        run(2, without_the_model, tmp_path)
+    with pytest.raises(ckptio.ConfigError, match="GeminiDDP, which is not supported"):
+        ckptio.Checkpointer(tmp_path, {"model": object.__new__(GeminiDDP)})  # Building one needs a GPU.
