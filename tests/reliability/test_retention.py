@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 
 import pytest
+import torch
 
 import ckptio
 from ckptio.backends.posix import PosixBackend
@@ -410,3 +411,30 @@ def test_what_an_incremental_save_in_flight_may_build_on_stays(folder):
     assert steps(folder) == [2, 3]
     janitor.finish()
     assert steps(folder) == [3]
+
+
+@pytest.mark.parametrize("options", [{"format": "zarr"}, {"compression": "zstd"}, {"incremental": True}])
+def test_every_built_in_writers_files_are_known_without_a_manifest(folder, options):
+    train(folder, 1, **options)
+    for path in (folder / names.commit_path(1), *folder.glob("step-*/node-*")):
+        path.unlink()
+    gc(folder)
+    assert_tidy(folder)
+
+
+def test_incremental_saves_back_to_back_keep_what_they_build_on(folder):
+    state = {"frozen": torch.rand(1 << 21)} | {f"part{number}": torch.rand(1 << 16) for number in (1, 2, 3)}
+    for first in (1, 9):
+        with ckptio.Checkpointer(
+            folder, state, incremental=True, keep_last=1, memory_interval=100
+        ) as checkpointer:
+            checkpointer.resume()
+            for step in range(first, first + 8):
+                state[f"part{1 + step % 3}"].add_(1)
+                checkpointer.save(step)
+        assert steps(folder) == [step]
+        loaded = ckptio.load(folder)
+        assert all(torch.equal(loaded[name], state[name]) for name in state)
+    newest = Forgery(folder, 16)
+    assert {path for path in contents(folder) if path.endswith(".data")} == {f["path"] for f in newest.files}
+    assert newest.commit["needs"]
