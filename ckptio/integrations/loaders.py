@@ -20,7 +20,7 @@ class _Batches(IterableDataset[Any]):
     """Any iterable of batches, as a dataset."""
 
     def __init__(self, batches: Any) -> None:
-        self.batches = batches
+        self.batches: Iterable[Any] = batches
         if is_stateful(batches):
             self.state_dict, self.load_state_dict = batches.state_dict, batches.load_state_dict
 

@@ -101,8 +101,14 @@ class Fate:
 
 
 def killed(world, job, *args, **options):
-    results = outcomes(world, job, *args, **options)
-    assert results == [Died(-signal.SIGKILL)] * world, [getattr(r, "__notes__", r) for r in results]
+    assert _unless_failed(outcomes(world, job, *args, **options)) == [Died(-signal.SIGKILL)] * world
+
+
+def _unless_failed(results):
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
 
 
 def check_single_steps(world, job, folder, updates, **options):
@@ -116,10 +122,7 @@ def check_single_steps(world, job, folder, updates, **options):
     plain = folder / "plain" if other_numbers else None
     whole = run(world, job, plain, saving=saving | {"save_interval": 100}, **options)
     for done in range(1, updates + 1):
-        results = outcomes(world, job, url, life=1, saving=saving, **options)
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
+        results = _unless_failed(outcomes(world, job, url, life=1, saving=saving, **options))
         assert steps(url)[-1] == done
         assert all(isinstance(result, Died) for result in results) == (done < updates)
     assert endings(results) == endings(whole)
