@@ -1,0 +1,99 @@
+import os
+
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils.data import DataLoader
+
+import ckptio
+from ckptio.integrations.accelerate import state_of
+from tests.integrations import trainer_jobs as jobs
+from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
+from tests.support.ranks import CONTEXT, run
+
+# One server serves both files, whichever of them sets this last.
+CONTEXT.set_forkserver_preload([__name__, "tests.integrations.test_huggingface", "torch._dynamo"])
+
+
+class Tally:
+    def __init__(self):
+        self.evaluations = []
+
+    def state_dict(self):
+        return {"evaluations": self.evaluations}
+
+    def load_state_dict(self, state):
+        self.evaluations = state["evaluations"]
+
+
+def job(url, data="map", accumulate=1, saving=None, life=None, at=None, eager=False, **loading):
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    jobs.seed_all(0)
+    config = DataLoaderConfiguration(**loading)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=accumulate, dataloader_config=config)
+    model, tally, size = jobs.network(), Tally(), 8 // jobs.world()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    train = (
+        DataLoader(jobs.Flow(21), size)
+        if data == "flow"
+        else DataLoader(jobs.Samples(22), size, shuffle=True)
+    )
+    model, optimizer, scheduler, train, evals = accelerator.prepare(
+        model,
+        optimizer,
+        torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9),
+        train,
+        DataLoader(jobs.Samples(16), size),
+    )
+    accelerator.register_for_checkpointing(tally)
+    jobs.seed_all(jobs.rank())
+
+    ckpt = url and ckptio.Checkpointer(url, state_of(accelerator), **saving or {"save_interval": 2})
+    step, fate = ckpt.resume() if ckpt else 0, jobs.Fate(life, at)
+    for _ in range(train.iteration, 2):
+        for batch in train:
+            if ckpt:
+                ckpt.wait()
+            fate.before_batch(step, batch["id"])
+            with accelerator.accumulate(model):
+                accelerator.backward((model(batch["x"]) - 1).square().mean())
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            if accelerator.sync_gradients or eager:
+                step += 1
+                if ckpt:
+                    ckpt.maybe_save(step)
+        with torch.no_grad():
+            for batch in evals:
+                tally.evaluations.append(accelerator.unwrap_model(model)(batch["x"]).sum().item())
+                break
+        accelerator.gradient_state._remove_dataloader(
+            evals
+        )  # Accelerate overlooks a loop that is left early.
+    if ckpt:
+        ckpt.close()
+    return {"end": [jobs.weights(model), scheduler.get_last_lr(), step, tally.evaluations], "ids": fate.ids}
+
+
+def test_two_ranks_killed_in_mid_epoch_resume_from_s3(s3_url):
+    whole = run(2, job, None)
+    killed(2, job, s3_url, at=5)
+    resumed = run(2, job, s3_url)
+    assert endings(resumed) == endings(whole)
+    assert [found["ids"] for found in resumed] == [found["ids"][4:] for found in whole]
+    assert steps(s3_url) == [2, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("world", "updates", "options"),
+    [(2, 4, {"accumulate": 2}), (2, 6, {"data": "flow"}), (1, 6, {"use_stateful_dataloader": True})],
+    ids=["accumulation", "dispatched", "torchdata"],
+)
+def test_killed_after_every_update(tmp_path, world, updates, options):
+    check_single_steps(world, job, tmp_path, updates, **options)
+
+
+def test_a_save_that_would_lose_gradients_is_refused(tmp_path):
+    with pytest.raises(ckptio.CheckpointError, match="Gradients are being accumulated"):
+        run(1, job, tmp_path, accumulate=2, eager=True, saving={"save_interval": 1})
