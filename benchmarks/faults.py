@@ -24,7 +24,7 @@ from benchmarks.soak import flip
 from tests.support.ranks import CONTEXT
 
 warnings.simplefilter("ignore")
-logging.disable(logging.WARNING)
+logging.disable(logging.ERROR)  # TorchSnapshot logs a traceback for each tensor that it fails to read.
 
 
 def ckptio_save(tensors, path):
