@@ -42,6 +42,18 @@ def _is_like(value: object, key: object, parameter: Tensor) -> bool:
     return isinstance(value, Tensor) and key != "step" and value.shape == parameter.shape and is_dense(value)
 
 
+def _only_autograd_holds(parameter: Tensor) -> bool:
+    """On a GPU even this is not enough, since a captured forward pass reads from fixed addresses."""
+    if type(parameter) is not torch.nn.Parameter or not (parameter.is_cpu and parameter.requires_grad):
+        return False
+    if not is_dense(parameter) or torch.is_inference_mode_enabled():
+        return False
+    # The last step's graph may or may not hold the gradient's accumulator. This makes sure that something does.
+    with torch.enable_grad():
+        edge = torch.autograd.graph.get_gradient_edge(parameter)
+    return edge.node is not None and owns_its_memory(parameter, known_holders=1)
+
+
 class OptimizerState:
     def __init__(self, optimizer: Optimizer, name: str, known: Mapping[int, list[Named]]) -> None:
         self.name, self._outer, self._optimizer = name, optimizer, local(optimizer)
@@ -102,6 +114,8 @@ class OptimizerState:
             # A step in a CUDA graph writes to fixed addresses. Only `capturable=False` rules that out.
             graphed = group.get("capturable", True) or group.get("fused")
             for parameter in group["params"]:
+                if _only_autograd_holds(parameter):
+                    flat.deferrable.add(storage_id(parameter))
                 for key, value in optimizer.state.get(parameter, {}).items():
                     if _is_like(value, key, parameter):
                         tensor = value._local_tensor if is_dtensor(value) else value

@@ -1,5 +1,6 @@
 """Read ranges of a checkpoint's data into given memory, checking every block on the way."""
 
+import os
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -110,7 +111,11 @@ class Reader:
         def work(task: _Task, owner: object = owner) -> None:
             self._run(task)
 
-        in_parallel(work, tasks, run.backend.threads, run.timeout, f"Reading {self.checkpoint}")
+        # Memory has no waiting to overlap, and more threads than cores only crowd each other's caches.
+        threads = run.backend.threads
+        if all(task.file.path in self._memory for task in tasks):
+            threads = min(threads, os.cpu_count() or 1)
+        in_parallel(work, tasks, threads, run.timeout, f"Reading {self.checkpoint}")
 
     def _read_lent_pieces(self, ranges: Sequence[Range], owner: object) -> Sequence[Range]:
         """Fill what can be filled from pieces in memory, and give the other ranges."""

@@ -24,7 +24,7 @@ from ckptio.tensors.ranks import World
 from ckptio.tensors.stream import Stream
 
 
-class _Ticket(Struct, array_like=True):
+class Ticket(Struct, array_like=True):
     """What a rank brings to a save. Its size does not grow with the number of tensors."""
 
     failure: Failure | None
@@ -35,7 +35,7 @@ class _Ticket(Struct, array_like=True):
     """Each entry's path and kind, and the digest of its plain values."""
 
 
-class _Verdict(Struct, array_like=True):
+class Verdict(Struct, array_like=True):
     failure: Failure | None
     agent_problem: str | None
     replan: bool
@@ -80,7 +80,7 @@ class Saver:
         captured: list[tuple[Flat, Form, dict[str, float]]] = []
         entries: list[Entry] = []
 
-        def ticket() -> _Ticket:
+        def ticket() -> Ticket:
             if background and background.slots and not refit:
                 background.free_slot()  # First, so that a failure of the save in it is raised by this call.
             elif background:
@@ -89,7 +89,7 @@ class Saver:
             form = Form(flat)
             captured.append((flat, form, metrics()))
             planned = self._assignment if self._assignment and self._assignment.form == form else None
-            return _Ticket(
+            return Ticket(
                 self.commits.unreported(),
                 background.client.problem() if background else None,
                 planned is None,
@@ -97,11 +97,11 @@ class Saver:
                 [(path, kind, records.digest(flat.values[entry_name(path)])) for path, kind in flat.entries],
             )
 
-        def judge(tickets: list[_Ticket]) -> _Verdict:
+        def decide(tickets: list[Ticket]) -> Verdict:
             self.commits.check_start(step)
-            return _judge(tickets, entries)
+            return judge(tickets, entries)
 
-        verdict = world.main.round(what, ticket, judge, _Ticket, _Verdict)
+        verdict = world.main.round(what, ticket, decide, Ticket, Verdict)
         self.commits.report(verdict.failure)
         flat, form, figures = captured.pop()
         if verdict.agent_problem and not self._agent_failed:
@@ -177,7 +177,7 @@ class Saver:
         self.commits.report(self._world.main.round(what, produce, decide, Failure | None, Failure | None))
 
 
-def _judge(tickets: list[_Ticket], entries: list[Entry]) -> _Verdict:
+def judge(tickets: list[Ticket], entries: list[Entry]) -> Verdict:
     """Also fills in the index's entries."""
     proofs: dict[str, bytes] = {}
     replan = False
@@ -189,7 +189,7 @@ def _judge(tickets: list[_Ticket], entries: list[Entry]) -> _Verdict:
         for path, kind, digest in ticket.entries:
             found.setdefault(tuple(path), (kind, {}))[1].setdefault(digest, []).append(rank)
     entries += [Entry(list(path), kind, list(groups.values())) for path, (kind, groups) in found.items()]
-    return _Verdict(
+    return Verdict(
         min(filter(None, (ticket.failure for ticket in tickets)), default=None),
         next(filter(None, (ticket.agent_problem for ticket in tickets)), None),
         replan,

@@ -32,9 +32,10 @@ def _holders_of_a_new_tensor() -> tuple[int, int]:
     return _holders(torch.empty(1, device="cpu"))
 
 
-def owns_its_memory(tensor: Tensor) -> bool:
+def owns_its_memory(tensor: Tensor, known_holders: int = 0) -> bool:
     """Whether nothing else, such as a NumPy array or a DLPack capsule, can write to it behind torch's back."""
-    return _holders(tensor) == _holders_of_a_new_tensor()
+    of_storage, of_tensor = _holders_of_a_new_tensor()
+    return _holders(tensor) == (of_storage, of_tensor + known_holders)
 
 
 class Staging:

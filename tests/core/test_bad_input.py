@@ -28,9 +28,12 @@ def test_any_damaged_file_is_named(saved, pattern, damage):
 
 def test_a_missing_file_is_damage_and_no_fresh_start(saved):
     data_files(saved)[0].unlink()
-    with ckptio.Checkpointer(saved, {"a": torch.ones(300), "b": None}, background=False) as checkpointer:
-        with pytest.raises(ckptio.CorruptError, match="is missing"):
-            checkpointer.resume()
+    state = {"a": torch.ones(300), "b": None}
+    with (
+        pytest.raises(ckptio.CorruptError, match="is missing"),
+        ckptio.Checkpointer(saved, state) as checkpointer,
+    ):
+        checkpointer.resume()
 
 
 def test_a_newer_format_asks_for_an_upgrade_and_is_not_fallen_back_from(saved):
@@ -44,7 +47,7 @@ def test_wrong_urls_and_steps(saved):
     for url in (saved / "nothing", next(saved.glob("step-*"))):
         with pytest.raises(ckptio.NotFoundError):
             ckptio.load(url)
-    with pytest.raises(ckptio.NotFoundError, match="no checkpoint of step 6. The newest steps are 5"):
+    with pytest.raises(ckptio.NotFoundError, match=r"no checkpoint of step 6\. The newest steps are 5"):
         ckptio.load(saved, step=6)
     for url in ("s3:/bucket/run", "nosuchscheme://a", "", None):
         with pytest.raises(ckptio.ConfigError):

@@ -15,6 +15,7 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
+from multiprocessing.util import Finalize
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
@@ -105,6 +106,8 @@ class Job:
             )
             process.start()
             theirs.close()
+            # After an interrupted test, the exit would otherwise wait for this rank for ever.
+            Finalize(self, process.kill, exitpriority=0)
             self.processes.append(process)
             self._pipes.append(ours)
 
