@@ -1,0 +1,79 @@
+"""What a stranger gets: the wheel or a git URL, in a clean environment outside the checkout."""
+
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.test_docs import blocks
+
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
+
+
+def call(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=folder)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def install(tmp_path):
+    def with_pip(*requirements):
+        call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+        call("env/bin/python", "-m", "pip", "install", "--no-compile", *requirements, cwd=tmp_path)
+        return tmp_path / "env/bin/python"
+
+    yield with_pip
+    call("rm", "-rf", "env", cwd=tmp_path)  # Several gigabytes.
+
+
+def run_the_readme(python, folder):
+    (folder / "run.yaml").write_text(blocks("README.md", "yaml")[0])
+    (folder / "train.py").write_text(blocks("README.md", "python")[0])
+    first, second = (call(python, "train.py", cwd=folder) for _ in range(2))
+    assert "Saved step 300" in first and "will block" not in first and "Resumed step 300" in second
+    assert "300" in call(python.with_name("ckptio"), "verify", "run.yaml", cwd=folder)
+
+
+def test_the_wheel_holds_only_the_package(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in names} == {"ckptio", f"ckptio-{PROJECT['version']}.dist-info"}
+    assert "ckptio/py.typed" in names
+
+
+def test_a_git_url_installs(install, tmp_path):
+    run_the_readme(install(f"git+{ROOT.as_uri()}"), tmp_path)
+
+
+def test_the_wheel_works_with_the_oldest_torch_that_it_allows(wheel, install, tmp_path):
+    (torch,) = [found for found in PROJECT["dependencies"] if found.startswith("torch>=")]
+    python = install(wheel, torch.replace(">=", "=="), "pytest", "pytest-timeout", "hypothesis", "psutil")
+    run_the_readme(python, tmp_path)
+    files = [
+        f"tests/core/test_{name}.py" for name in ("values", "model_and_optimizer", "layouts", "background")
+    ]
+    call(
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+        *files,
+        "tests/data/test_exact.py",
+        cwd=ROOT,
+    )
