@@ -1,5 +1,6 @@
 """Real Megatron-core GPT models, optimizers and schedules on CPU, for the tests and the benchmark."""
 
+import logging
 import os
 from functools import wraps
 
@@ -21,6 +22,9 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe import moe_utils
 
 moe_utils.te_general_gemm = None  # Its own fallback for a missing Transformer Engine never sets this.
+
+# With one generator for both devices, it would warn at every dropout.
+logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
 
 LENGTH, VOCABULARY, BATCH = 4, 20, 4
 

@@ -1,0 +1,25 @@
+"""ckptio beside `engine.save_checkpoint` and `engine.load_checkpoint`, under ZeRO 2 and 3 in bf16."""
+
+from functools import partial
+
+import torch
+
+from benchmarks.integrations.engines import Side, checkpointer, compare, moments
+from benchmarks.integrations.trainers import network
+from tests.integrations import deepspeed_jobs as jobs
+
+
+def build(stage, folder, layers):
+    jobs.join()
+    buckets = {"reduce_bucket_size": 1 << 24, "allgather_bucket_size": 1 << 24}
+    engine = jobs.initialize(network(layers), stage, zero=buckets, train_batch_size=2)
+    engine.backward(engine(torch.randn(1, 2048).bfloat16()).square().mean())
+    engine.step()
+    ours, close = checkpointer(folder, {"engine": engine}, engine.basic_optimizer)
+    own = Side(lambda path: engine.save_checkpoint(str(path)), lambda path: engine.load_checkpoint(str(path)))
+    return {"DeepSpeed": own, "ckptio": ours}, lambda: moments(engine.basic_optimizer), close
+
+
+if __name__ == "__main__":
+    for stage in (2, 3):
+        compare(f"DeepSpeed ZeRO-{stage}", partial(build, stage))
