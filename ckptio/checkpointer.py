@@ -150,11 +150,10 @@ class Checkpointer:
         if not (durable or self.config.background):
             raise ConfigError("durable=False needs `background: true`: the agent holds the snapshots.")
         self._dismiss_orphans()
-        future = self._saver.save(
+        self._schedule.restart_clocks(durable)
+        return self._saver.save(
             _check_step(step), lambda: self._state().capture(), partial(_figures, metrics), durable
         )
-        self._schedule.saved(durable)
-        return future
 
     def maybe_save(self, step: int, *, metrics: Metrics | None = None) -> "Future[CheckpointInfo] | None":
         """Save if an interval says so. After SIGTERM or SIGUSR1 to any rank: save, wait and exit."""

@@ -15,10 +15,10 @@ from ckptio.format.names import entry_name, escape
 from ckptio.format.values import MAX_DEPTH
 from ckptio.resume import objects
 from ckptio.resume.adapters import StandIn, adapt
+from ckptio.resume.buckets import RandomStateAndBuckets
 from ckptio.resume.modules import ModuleState, Named, as_it_is
 from ckptio.resume.optimizers import OptimizerState, local
 from ckptio.resume.portable import Place, Portable
-from ckptio.resume.randomness import RandomState
 from ckptio.resume.saved import ByRankTrees, Saved
 from ckptio.tensors.flatten import Flat, Inline, Targets, is_dense
 from ckptio.tensors.shards import Leaf, Sharded, Unsupported, parts
@@ -73,7 +73,8 @@ class State:
             else:
                 self._find([key], value, state)
         if random:
-            self._find([RANDOM], RandomState(), None)
+            modules = [entry.value for entry in self.entries if entry.kind == "module"]
+            self._find([RANDOM], RandomStateAndBuckets(modules if world_size > 2 else ()), None)
         self._refuse_twins()
         stand_ins = {entry.name: entry.value for entry in self.entries if entry.kind == "stand-in"}
         for name, stand_in in stand_ins.items():

@@ -10,6 +10,10 @@ from ckptio.log import log
 from ckptio.resume import generators, updates
 from ckptio.resume.portable import Place, Portable
 
+BUCKETS = "buckets"
+"""Stored beside the generators' states; see buckets.py."""
+_SAMPLED_RANKS = 96
+
 _waiting_for_cuda: bytes | int | None = None  # What a restore has queued until CUDA starts.
 _restored: tuple[dict[str, Any], int] | None = None  # The last restore, and `updates.count()` at that time.
 
@@ -69,11 +73,15 @@ def _sharing(states: list[Any], world_size: int) -> int:
 def _for_new_world(place: Place, saved: Mapping[int, Any], saved_world_size: int) -> dict[str, Any]:
     # Ranks that drew the same numbers may depend on it: to drop the same layer, or as one tensor-parallel
     # group. They keep doing so.
-    ranks = [saved[rank] for rank in sorted(saved)]
+    # The first ranks and the last show the pattern. Looking at all would mean reading every manifest.
+    ranks = [saved[rank] for rank in sorted(saved)[:_SAMPLED_RANKS]]
+    last = saved[max(saved)]
     states, derived = {}, []
     for kind, first in ranks[0].items():
+        if kind == BUCKETS:
+            continue
         column = [rank.get(kind) for rank in ranks]
-        if len(column) > 1 and all(state == first for state in column):
+        if len(column) > 1 and all(state == first for state in [*column, last.get(kind)]):
             states[kind] = first
             continue
         derived.append(kind)

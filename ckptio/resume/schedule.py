@@ -75,7 +75,7 @@ class Schedule:
                 due = max(due, self._agreed.pop(0)[1])
             return due
 
-    def saved(self, durable: bool) -> None:
+    def restart_clocks(self, durable: bool) -> None:
         for due in self._times:
             if durable or due is Due.SNAPSHOT:
                 self._since[due] = time.monotonic()
@@ -84,7 +84,7 @@ class Schedule:
         with self._changed:
             self._passed = step
             self._agreed = [(step, due) for _, due in self._agreed]
-        self.saved(durable=True)
+        self.restart_clocks(durable=True)
 
     def _wish(self) -> Due:
         if self._received:

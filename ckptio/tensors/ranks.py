@@ -41,7 +41,7 @@ class World:
     def gloo(self, name: str, members: Sequence[int], timeout: timedelta) -> Any:
         """A process group that training knows nothing of. Only its members call this, each name once."""
         store = PrefixStore(f"gloo/{name}/{members[0]}", self._store)
-        return dist.ProcessGroupGloo(store, members.index(self.rank), len(members), timeout)  # type: ignore[attr-defined]
+        return dist.ProcessGroupGloo(store, members.index(self.rank), len(members), timeout)
 
     @classmethod
     def alone(cls, timeout: float) -> "World":

@@ -4,11 +4,13 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+from ckptio.log import log
+
 
 class Worker:
     """Unlike an executor it still works in an exit handler, and does not keep the process alive.
 
-    Jobs must catch their own errors and have their own deadlines.
+    Jobs report their own errors and have their own deadlines.
     """
 
     def __init__(self, name: str) -> None:
@@ -36,6 +38,8 @@ class Worker:
         while job := self._jobs.get():
             try:
                 job()
+            except Exception:  # If this thread ended, whoever waits for the next job would wait for ever.
+                log.exception("A background job failed.")
             finally:
                 del job
                 with self._changed:

@@ -236,3 +236,31 @@ def test_one_rank_may_load_an_unsharded_model_by_itself(saved):
     url, at_save, _ = saved["fsdp2", 3]
     weights = run(2, _build_plain_then, _rank_zero_loads_alone, url)[0]
     assert_same(weights, {name: at_save[name] for name in weights})
+
+
+def _ddp_on_three(url, stop, options):
+    torch.manual_seed(0)
+    model = DDP(torch.nn.Sequential(*(torch.nn.Linear(150, 150) for _ in range(4))), **options)
+    optimizer = torch.optim.Adam(model.parameters())
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}, background=False) as checkpointer:
+        for step in range(checkpointer.resume(), stop):
+            optimizer.zero_grad()
+            batch = torch.randn(4, 150, generator=torch.Generator().manual_seed(10 * step + rank()))
+            model(batch).square().mean().backward()
+            optimizer.step()
+        checkpointer.save(stop)
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"bucket_cap_mb": 0.1, "gradient_as_bucket_view": True}, {"find_unused_parameters": True}],
+    ids=str,
+)
+def test_ddp_on_three_ranks_continues_exactly(url, options):
+    """With three terms, a sum depends on their order, and so on where DDP has put a gradient in its buckets."""
+    expected = run(3, _ddp_on_three, url / "whole", 5, options)
+    for stop in (0, 1, 1, 2, 4):
+        run(3, _ddp_on_three, url / "cut", stop, options)
+    assert_same(run(3, _ddp_on_three, url / "cut", 5, options), expected)
+    assert_same(run(2, _ddp_on_three, url / "cut", 5, options), expected[:2])
