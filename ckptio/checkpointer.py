@@ -100,7 +100,7 @@ class Checkpointer:
         """
         self._check_open()
         config, world, saver = self.config, self._world, self._saver
-        step = None if step is None else _check_step(step)
+        step = None if step is None else check_step(step)
         what = "resume()" if step is None else f"resume({step})"
         agents = list(self._orphans)
         if saver.background:
@@ -152,13 +152,13 @@ class Checkpointer:
         self._dismiss_orphans()
         self._schedule.restart_clocks(durable)
         return self._saver.save(
-            _check_step(step), lambda: self._state().capture(), partial(_figures, metrics), durable
+            check_step(step), lambda: self._state().capture(), partial(check_metrics, metrics), durable
         )
 
     def maybe_save(self, step: int, *, metrics: Metrics | None = None) -> "Future[CheckpointInfo] | None":
         """Save if an interval says so. After SIGTERM or SIGUSR1 to any rank: save, wait and exit."""
         self._check_open()
-        due = self._schedule.due(_check_step(step))
+        due = self._schedule.due(check_step(step))
         if not due or (due is Due.SNAPSHOT and not self._saver.keeps_snapshots):
             return None
         future = self.save(step, metrics=metrics, durable=due is not Due.SNAPSHOT)
@@ -268,7 +268,7 @@ def load(
     """
     config = Config.of({"url": url, "storage_options": storage_options, "timeout": timeout})
     run = Run(config.url, config.storage_options, config.timeout)
-    step, skipped = None if step is None else _check_step(step), _names(skip)
+    step, skipped = None if step is None else check_step(step), _names(skip)
     what = "load()" if step is None else f"load(step={step})"
     several = is_distributed() and dist.get_world_size() > 1
     together = several and (
@@ -292,7 +292,7 @@ def load(
     return result if state is None else state
 
 
-def _check_step(step: Any) -> int:
+def check_step(step: Any) -> int:
     with suppress(TypeError):
         if type(step) is not bool and 0 <= (number := operator.index(step)) < 1 << 63:
             return number
@@ -305,7 +305,7 @@ def _names(skip: Iterable[str]) -> set[str]:
     return {*map(str, keys), *(entry_name([key]) for key in keys)}
 
 
-def _figures(metrics: Metrics | None) -> dict[str, float]:
+def check_metrics(metrics: Metrics | None) -> dict[str, float]:
     if not isinstance(metrics, Mapping | None):
         raise ConfigError(f"`metrics` must be a dict of names and numbers, not a {type(metrics).__name__}.")
     figures = {}

@@ -35,11 +35,16 @@ class CoordinationError(CheckpointError):
     """Ranks disagree, or a rank or an agent is absent."""
 
 
+def sendable(text: str) -> str:
+    """A path need not be valid Unicode, but a message between processes must be."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def describe(error: BaseException) -> tuple[str, str]:
     """Turn an error into a class name and a message, to send to another process."""
     if isinstance(error, CheckpointError):
-        return next(c for c in type(error).__mro__ if c.__module__ == __name__).__name__, str(error)
-    return CheckpointError.__name__, f"{type(error).__name__}: {error}"
+        return next(c for c in type(error).__mro__ if c.__module__ == __name__).__name__, sendable(str(error))
+    return CheckpointError.__name__, sendable(f"{type(error).__name__}: {error}")
 
 
 def rebuild(name: str, message: str) -> CheckpointError:

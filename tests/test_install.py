@@ -62,18 +62,10 @@ def test_the_wheel_works_with_the_oldest_torch_that_it_allows(wheel, install, tm
     (torch,) = [found for found in PROJECT["dependencies"] if found.startswith("torch>=")]
     python = install(wheel, torch.replace(">=", "=="), "pytest", "pytest-timeout", "hypothesis", "psutil")
     run_the_readme(python, tmp_path)
+    # That torch cannot run FSDP2 on a CPU, which rules out the matrix of layouts and one more test.
     files = [
-        f"tests/core/test_{name}.py" for name in ("values", "model_and_optimizer", "layouts", "background")
+        f"tests/core/test_{name}.py" for name in ("values", "model_and_optimizer", "background", "crashes")
     ]
-    call(
-        python,
-        "-m",
-        "pytest",
-        "-q",
-        "-x",
-        "-p",
-        "no:cacheprovider",
-        *files,
-        "tests/data/test_exact.py",
-        cwd=ROOT,
-    )
+    layouts = ("test_a_rank_reads_only_its_own_range", "test_ddp_on_three_ranks_continues_exactly")
+    files += [f"tests/core/test_layouts.py::{name}" for name in layouts]
+    call(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not stay_flat", *files, cwd=ROOT)

@@ -164,7 +164,7 @@ class Agent:
                 with self._changed:
                     memory = sum(staged.size for staged, _ in self._slots.values())
                     steps = sorted(save.attempt.step for save in self._saves.values() if self._is_whole(save))
-                url = self._run.url if self._run else ""
+                url = errors.sendable(self._run.url) if self._run else ""
                 connection.send(
                     p.Status(os.getpid(), url, self._setup.job, orphaned, memory, steps, self._problem)
                 )

@@ -33,7 +33,7 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 from torch.utils._pytree import tree_map_only
 
-from ckptio.checkpointer import Metrics, _check_step, _figures
+from ckptio.checkpointer import Metrics, check_metrics, check_step
 from ckptio.config import Config
 from ckptio.errors import CheckpointError, ConfigError, CorruptError
 from ckptio.format.names import entry_name
@@ -70,7 +70,7 @@ class _Storage:
                 f"{type(self).__name__} has no use for {unused[0]!r}. It takes {self._OPTIONS}."
             )
         self._url, self._options = url, options
-        self.step = None if step is None else _check_step(step)
+        self.step = None if step is None else check_step(step)
         self.info: CheckpointInfo | None = None
         """The checkpoint that this was last used for."""
 
@@ -115,7 +115,7 @@ class Writer(_Storage, StorageWriter):
         **options: Any,
     ) -> None:
         super().__init__(url, step, options)
-        self._metrics = _figures(metrics)
+        self._metrics = check_metrics(metrics)
         self._own: Any = None
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:

@@ -8,7 +8,7 @@ from msgspec import msgpack
 
 from ckptio.agent import buffers, protocol, visits
 from ckptio.agent.client import Client, grace_period
-from ckptio.errors import AlreadyExistsError, ConfigError, StorageError, listed
+from ckptio.errors import AlreadyExistsError, ConfigError, StorageError, listed, sendable
 from ckptio.log import log
 from ckptio.store.run import Run
 from ckptio.tensors.ranks import World
@@ -45,7 +45,7 @@ def start(
                 orphans.append(address)
                 if status.problem and leads:
                     log.warning("The last job's unsaved steps could not be rescued: %s", status.problem)
-        return run.url, None if agent_options is None else _why_no_agent(run, agent_options)
+        return sendable(run.url), None if agent_options is None else _why_no_agent(run, agent_options)
 
     def look(arrivals: list[tuple[str, str | None]]) -> tuple[list[int], bool, bool]:
         for ranks in world.nodes:

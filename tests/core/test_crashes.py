@@ -67,6 +67,12 @@ def test_the_newest_snapshot_is_committed_and_served_from_memory(url, world, nod
     assert run(world, _restart, url, nodes=nodes) == [(3, "storage")] * world
 
 
+def test_a_path_that_is_not_unicode_reaches_ranks_and_agents(url):
+    url = url.with_name(os.fsdecode(b"caf\xe9"))
+    assert outcomes(2, _crash, url, {1: False}) == [KILLED] * 2
+    assert run(2, _restart, url) == [(1, "memory")] * 2
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_snapshot_that_one_rank_lacks_is_passed_over(url, nodes):
     outcomes(2, _crash, url, {1: False, 2: False}, behind=True, nodes=nodes)
