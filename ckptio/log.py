@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ckptio.errors import sendable
+
 log = logging.getLogger("ckptio")
 
 
@@ -19,6 +21,13 @@ class _Fallback(logging.Handler):
             sys.stderr.write(f"ckptio: {record.getMessage()}\n")
 
 
+def _as_unicode(record: logging.LogRecord) -> bool:
+    """A path that is not Unicode would make a handler fail."""
+    record.msg, record.args = sendable(record.getMessage()), None
+    return True
+
+
+log.addFilter(_as_unicode)
 log.addHandler(_Fallback())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)

@@ -72,8 +72,7 @@ def test_a_yaml_file_stands_for_its_run(cli, trained, tmp_path):
     assert re.search("run.yaml.*keep_lst.*keep_last", cli("ls", file, code=2).err)
 
 
-def test_a_path_need_not_be_unicode(cli, tmp_path, caplog):
-    caplog.set_level("WARNING", "ckptio")  # pytest-xdist cannot send a log line with this name in it.
+def test_a_path_need_not_be_unicode(cli, tmp_path):
     run = save(tmp_path / os.fsdecode(b"caf\xe9"), [1])
     for command in ("ls", "show", "verify"):
         cli(command, run, "--json")
