@@ -149,11 +149,15 @@ class Checkpointer:
         self._check_open()
         if not (durable or self.config.background):
             raise ConfigError("durable=False needs `background: true`: the agent holds the snapshots.")
+        return self._save(step, metrics, durable, insist=False)
+
+    def _save(
+        self, step: int, metrics: Metrics | None, durable: bool, insist: bool
+    ) -> "Future[CheckpointInfo]":
         self._dismiss_orphans()
         self._schedule.restart_clocks(durable)
-        return self._saver.save(
-            check_step(step), lambda: self._state().capture(), partial(check_metrics, metrics), durable
-        )
+        capture, figures = lambda: self._state().capture(), partial(check_metrics, metrics)
+        return self._saver.save(check_step(step), capture, figures, durable, insist)
 
     def maybe_save(self, step: int, *, metrics: Metrics | None = None) -> "Future[CheckpointInfo] | None":
         """Save if an interval says so. After SIGTERM or SIGUSR1 to any rank: save, wait and exit."""
@@ -161,7 +165,8 @@ class Checkpointer:
         due = self._schedule.due(check_step(step))
         if not due or (due is Due.SNAPSHOT and not self._saver.keeps_snapshots):
             return None
-        future = self.save(step, metrics=metrics, durable=due is not Due.SNAPSHOT)
+        # An earlier failure will probably end the job, which is all the more reason to save this step.
+        future = self._save(step, metrics, durable=due is not Due.SNAPSHOT, insist=True)
         if due is Due.STOP:
             self._saver.meet(f"maybe_save({step})")
             number = self._schedule.signal
@@ -235,7 +240,7 @@ class Checkpointer:
     def _prepare(self, delay: float) -> None:
         if self._saver.background and not self._saver.background.lenders():
             with collector_paused(), suppress(CheckpointError):  # The save will say what is wrong.
-                self._saver.background.prepare(*self._state().estimate(self._world.size), delay)
+                self._saver.background.prepare(self._state().estimate(self._world.size), delay)
 
     def _dismiss_orphans(self) -> None:
         while self._orphans:

@@ -1,6 +1,7 @@
 """A save as one node's agent holds it."""
 
 import os
+import threading
 import weakref
 from dataclasses import dataclass, field
 
@@ -33,13 +34,16 @@ class Save:
     digest: str | None = None
     """Of the node's manifest, once that is published."""
     _lendable: Lendable = field(default_factory=dict)
+    _writing: threading.Lock = field(default_factory=threading.Lock)
 
     def write(self, run: Run, node: int) -> str:
-        if self.digest is None:
-            loads = [self.loads[rank] for rank in sorted(self.loads)]
-            sections = write_sections(run, str(self.attempt), loads, self._lendable)
-            self.digest = publish_manifest(run, str(self.attempt), node, sections)
-        return self.digest
+        """A rescue may ask while the write is under way, and then waits for it."""
+        with self._writing:
+            if self.digest is None:
+                loads = [self.loads[rank] for rank in sorted(self.loads)]
+                sections = write_sections(run, str(self.attempt), loads, self._lendable)
+                self.digest = publish_manifest(run, str(self.attempt), node, sections)
+            return self.digest
 
     def files(self, rank: int) -> dict[str, tuple[int, int]]:
         """The files that are one range of the rank's buffer, by path; or an incremental save's pieces."""

@@ -15,7 +15,7 @@ from ckptio.store.run import Run
 
 
 class Agent:
-    """A thread per connection changes the state under one lock; the main thread does the writing."""
+    """A thread per connection changes the state under one lock, and one more does the writing."""
 
     def __init__(self, setup: p.Setup) -> None:
         self._setup = setup
@@ -39,8 +39,10 @@ class Agent:
 
     def serve(self) -> None:
         threading.Thread(target=self._accept, daemon=True).start()
-        while save := self._next():
-            self._write(save)
+        threading.Thread(target=self._work, daemon=True).start()
+        # The rescue starts without waiting for a write: the other nodes must hear that this one is alive.
+        with self._changed:
+            self._changed.wait_for(self._orphaned)
         if all(self._left.values()) or self._run is None:
             return
         with self._changed:
@@ -54,6 +56,10 @@ class Agent:
         self._rescued.set()
         if whole:
             self.dismissed.wait(self._setup.grace)
+
+    def _work(self) -> None:
+        while save := self._next():
+            self._write(save)
 
     def _next(self) -> Save | None:
         """The next save to write, or `None` once the ranks have gone."""

@@ -7,7 +7,7 @@ import typer
 
 from ckptio.cli.arguments import Json, Newest, Steps, choose, options_of, run_of, take_stock
 from ckptio.cli.output import Styled, counted, print_json, say
-from ckptio.errors import ConfigError, CorruptError, NotFoundError
+from ckptio.errors import AlreadyExistsError, ConfigError, CorruptError, NotFoundError
 from ckptio.format.records import Commit
 from ckptio.log import format_size, progress
 from ckptio.store.checkpoint import Checkpoint
@@ -57,6 +57,12 @@ def cp(
     commits, damaged = choose(origin, theirs, steps, newest)
     ours = Stock.of(target)
     refuse_other_run(origin, theirs, target, ours, same_run)
+    adds = any(commit.sequence not in ours.commits for commit in commits)
+    if adds and ours.listing.head > theirs.listing.head and not (repair or same_run):
+        raise AlreadyExistsError(
+            f"{target.url} has later commits than {origin.url}, so it may have been trained on since it was "
+            "copied. Copy to a new URL or, if it has not, pass --same-run."
+        )
     started, chosen = time.monotonic(), bool(steps or newest)
     results: list[dict[str, Any]] = []
 

@@ -178,11 +178,10 @@ class State:
             return lambda: None
         targets = Targets()
         targets.add_tensors(tensors)
-        for name, target in zip(targets.names, targets.leaves, strict=True):
-            if name in checkpoint.tensors:
-                saved.fill(name, target)
-            else:
-                saved.problems.append(f"{name!r} is a tensor here, but not there")
+        if others := [name for name in targets.names if name not in checkpoint.tensors]:
+            saved.problems += [f"{name!r} is a tensor here, but not there" for name in others]
+        else:
+            saved.fill_all(targets)
 
         modules, known = self.modules(loading=True)
         steps: list[Callable[[], object]] = []
@@ -234,8 +233,8 @@ class State:
             targets.encode(value, entry.name)
         return any(isinstance(leaf, Sharded) for leaf in targets.leaves)
 
-    def estimate(self, world_size: int) -> tuple[int, torch.device | None]:
-        """About how many bytes this rank will stage, and a GPU that some of them are on."""
+    def estimate(self, world_size: int) -> int:
+        """About how many bytes this rank will stage."""
         targets = Targets()
         targets.add_tensors(self.tensors)
         modules, known = self.modules(loading=False)
@@ -257,9 +256,7 @@ class State:
                     weights += [(leaf, moments + bool(group.get("amsgrad"))) for leaf in views.leaves]
         once = {found[0][1].data_ptr(): leaf for leaf in targets.leaves if (found := parts(leaf))}
         weights += [(leaf, 1) for leaf in once.values()]
-        size = sum(_share(leaf, world_size) * weight for leaf, weight in weights)
-        tensors = (tensor for leaf, _ in weights for _, tensor in parts(leaf))
-        return size, next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+        return sum(_share(leaf, world_size) * weight for leaf, weight in weights)
 
 
 def _share(leaf: Leaf, world_size: int) -> int:

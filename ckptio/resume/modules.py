@@ -117,8 +117,16 @@ class ModuleState:
         return values
 
     def plan_restore(self, saved: Saved) -> Callable[[], None]:
+        # A module with loading code of its own may resize its buffers, as quantization's observers do.
+        elastic = {
+            f"{self.name}/{escape(self._clean(prefix + key))}"
+            for prefix, module in self._modules
+            if not self._flat and not type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
+            for key in module._buffers
+        }
+
         def resizable(name: str) -> bool:
-            return name.endswith(_EXTRA) or f"{_EXTRA}/" in name
+            return name in elastic or name.endswith(_EXTRA) or f"{_EXTRA}/" in name
 
         tree, result = saved.restore(self.name, self.values, resizable, keep_own=False, buffers=self.buffers)
         if tree is not None:
@@ -127,7 +135,8 @@ class ModuleState:
             saved.problems += [
                 f"the checkpoint lacks {self.name + '/' + key!r}"
                 for key, value in self.values.items()
-                if key not in stored and (resizable(key) or not isinstance(value, Tensor | Sharded))
+                if key not in stored
+                and (resizable(f"{self.name}/{escape(key)}") or not isinstance(value, Tensor | Sharded))
             ]
         saved.claimed.update(f"{self.name}/{escape(key)}" for key in self.values)
         return lambda: self._apply(result())

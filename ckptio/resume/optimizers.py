@@ -16,7 +16,7 @@ from ckptio.format.values import LEAF_TAGS, members
 from ckptio.resume.modules import Named, as_it_is
 from ckptio.resume.saved import Saved
 from ckptio.tensors.flatten import Flat, Inline, is_dense
-from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor
+from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, replicated
 from ckptio.tensors.staging import owns_its_memory, storage_id
 
 # How a step is computed is the choice of the machine that resumes.
@@ -43,7 +43,6 @@ def _is_like(value: object, key: object, parameter: Tensor) -> bool:
 
 
 def _only_autograd_holds(parameter: Tensor) -> bool:
-    """On a GPU even this is not enough, since a captured forward pass reads from fixed addresses."""
     if type(parameter) is not torch.nn.Parameter or not (parameter.is_cpu and parameter.requires_grad):
         return False
     if not is_dense(parameter) or torch.is_inference_mode_enabled():
@@ -77,6 +76,15 @@ class OptimizerState:
                 ]
                 for key, found in self._named.items()
             }
+        if not type(self._optimizer).__module__.startswith("torch.optim."):
+            # DDP vouches for the parameters, but an unknown optimizer may keep moments of its own on each rank.
+            self._named = {
+                key: [
+                    n._replace(view=as_it_is) if getattr(n.view, "func", None) is replicated else n
+                    for n in found
+                ]
+                for key, found in self._named.items()
+            }
 
     def keys(self, group: dict[str, Any]) -> list[str]:
         return [named.key for parameter in group["params"] for named in self._named[id(parameter)]]
@@ -105,22 +113,22 @@ class OptimizerState:
         return {**packed, "state": state, "param_groups": Inline(groups), "type": family(self._optimizer)}
 
     def _offer_for_later(self, flat: Flat) -> None:
-        """Mark the state that only torch's own operations can write to, since those respect copy-on-write."""
+        """Mark the state that only torch's own operations can write to, since those respect copy-on-write.
+
+        On CUDA they do not: the `_foreach_` kernels and captured graphs write to the memory as it is.
+        """
         optimizer = self._optimizer
         if not type(optimizer).__module__.startswith("torch.optim."):
             return
         flat.optimizers.append(optimizer)
         for group in optimizer.param_groups:
-            # A step in a CUDA graph writes to fixed addresses. Only `capturable=False` rules that out.
-            graphed = group.get("capturable", True) or group.get("fused")
             for parameter in group["params"]:
                 if _only_autograd_holds(parameter):
                     flat.deferrable.add(storage_id(parameter))
                 for key, value in optimizer.state.get(parameter, {}).items():
                     if _is_like(value, key, parameter):
                         tensor = value._local_tensor if is_dtensor(value) else value
-                        safe = tensor.is_cpu or (tensor.is_cuda and not graphed)
-                        if safe and type(tensor) is Tensor and owns_its_memory(tensor):
+                        if tensor.is_cpu and type(tensor) is Tensor and owns_its_memory(tensor):
                             flat.deferrable.add(storage_id(tensor))
 
     def plan_restore(self, saved: Saved) -> Callable[[], None]:

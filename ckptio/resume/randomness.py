@@ -18,11 +18,18 @@ _waiting_for_cuda: bytes | int | None = None  # What a restore has queued until 
 _restored: tuple[dict[str, Any], int] | None = None  # The last restore, and `updates.count()` at that time.
 
 
+def _device() -> int:
+    """The current GPU, unless the script has put its model on another without making that current."""
+    current = torch.cuda.current_device()
+    used = (n for n in (current, *range(torch.cuda.device_count())) if torch.cuda.memory_reserved(n))
+    return next(used, current)
+
+
 def get_all() -> dict[str, Any]:
-    """Every global generator's state. Never starts CUDA, and touches the current device only."""
+    """Every global generator's state. Never starts CUDA, and touches this rank's device only."""
     cuda = _waiting_for_cuda
     if torch.cuda.is_initialized():
-        cuda = torch.cuda.get_rng_state().numpy().tobytes()
+        cuda = torch.cuda.get_rng_state(_device()).numpy().tobytes()
     return generators.get_globals() | ({} if cuda is None else {"cuda": cuda})
 
 
@@ -48,7 +55,7 @@ def _set_cuda(state: bytes | int) -> None:
             give(generator)
 
     if torch.cuda.is_initialized():
-        give(torch.cuda.default_generators[torch.cuda.current_device()])
+        give(torch.cuda.default_generators[_device()])
     else:
         # torch runs queued seeds after all other queued calls, so a queued `set_rng_state` would lose to the
         # `manual_seed` at the top of the script. Queued as the newest seed, this runs last.

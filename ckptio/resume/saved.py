@@ -10,11 +10,11 @@ import torch
 from ckptio.errors import StateMismatchError, listed
 from ckptio.format import records
 from ckptio.format.records import Copy
-from ckptio.format.regions import whole
+from ckptio.format.regions import Region, whole
 from ckptio.format.values import LEAF_TAGS, Decoder, members, with_members
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.read import Reader
-from ckptio.tensors.fill import Filler
+from ckptio.tensors.fill import Filler, Want
 from ckptio.tensors.flatten import DTYPE_NAMES, DTYPES, Targets, TorchDecoder
 from ckptio.tensors.shards import Leaf, Sharded
 
@@ -141,6 +141,25 @@ class Saved:
         else:
             self.filler.want(name, copy, target)
 
+    def fill_all(self, live: Targets, buffers: Container[str] = ()) -> None:
+        """`fill` for each, by a shorter way for those that simply fit. There may be 100,000."""
+        table, positions, wants = self.checkpoint.index.tensors, self.checkpoint.tensors, self.filler.wants
+        simple: dict[int, tuple[Copy, Region, torch.dtype]] = {}
+        for name, target in zip(live.names, live.leaves, strict=True):
+            layout = table.layout[positions[name]] if name in positions else -1
+            found = simple.get(layout)
+            if (
+                found
+                and not isinstance(target, Sharded)
+                and target.dtype is found[2]
+                and target.shape == found[1][1]
+            ):
+                wants.append(Want(name, found[0], found[1], target))
+                continue
+            self.fill(name, target, "buffer" if name in buffers else "tensor")
+            if len(copies := table.layouts[layout]) == 1:
+                simple[layout] = (copies[0], whole(copies[0].shape), self.dtype(copies[0]))
+
     def _may_cast(self, copy: Copy, dtype: torch.dtype, tag: str) -> bool:
         if not (self.dtype(copy).is_floating_point and dtype.is_floating_point):
             return False
@@ -201,10 +220,9 @@ class Saved:
 
         own = self.own_keeper(name)
         if own is not None and self.checkpoint.stored_value(name, own) == records.encode(live_tree):
-            tags = ["buffer" if key in buffers else "tensor" for key in live.names]
-            if all(map(fits, live.names, live.leaves, tags)):
-                for key, target, tag in zip(live.names, live.leaves, tags, strict=True):
-                    self.fill(key, target, tag)
+            changeable = filter(resizable, live.names)
+            if all(fits(key, targets[key], "buffer" if key in buffers else "tensor") for key in changeable):
+                self.fill_all(live, buffers)
                 return None, lambda: value
 
         def leaf(name: str, tag: str) -> Any:

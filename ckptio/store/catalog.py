@@ -94,7 +94,11 @@ def candidates(run: Run, sequences: list[int], step: int | None = None) -> Itera
     left = sequences[::-1]
     while left:
         for sequence, found in run.commits(left[:batch]).items():
-            if isinstance(found, NotFoundError) or sequence in abandoned:
+            if sequence in abandoned:
+                continue
+            if isinstance(found, NotFoundError):
+                if step is None:
+                    log.warning("%s It was listed a moment ago; trying an earlier checkpoint.", found)
                 continue
             if isinstance(found, CorruptError):
                 damaged = True

@@ -59,7 +59,7 @@ class Checkpoint:
     def __init__(self, run: Run, commit: Commit) -> None:
         self.run, self.commit = run, commit
         self._ranks: dict[int, RankData] = {}
-        self._writers: dict[tuple[int, Region], list[tuple[int, Region]]] = {}
+        self._writers: dict[tuple[int, Region], tuple[list[tuple[int, RankData, Region]], int]] = {}
 
     def __str__(self) -> str:
         return f"step {self.commit.step} at {self.run.url}"
@@ -131,15 +131,21 @@ class Checkpoint:
         """The pieces that make up a region of one copy of a tensor."""
         if 0 in region[1]:
             return []
-        writers = self._writers.get((id(copy), region))
-        if writers is None:
-            parts = ((rank, intersect(shard, region)) for rank, shard in copy.shards)
-            writers = self._writers[id(copy), region] = [(rank, part) for rank, part in parts if part]
-            if len(writers) > 1:
-                self.prefetch(rank for rank, _ in writers)
+        known = self._writers.get((id(copy), region))
+        if known is None:
+            parts = [(rank, part) for rank, shard in copy.shards if (part := intersect(shard, region))]
+            if len(parts) > 1:
+                self.prefetch(rank for rank, _ in parts)
+            size = prod(region[1]) * ITEM_SIZE[copy.dtype]
+            known = self._writers[id(copy), region] = ([(r, self.rank(r), part) for r, part in parts], size)
+        writers, size = known
         tensor, found = self.tensors[name], []
-        for rank, wanted in writers:
-            data = self.rank(rank)
+        if len(writers) == 1:  # The common case by the shortest way: one piece that is just this region.
+            rank, data, wanted = writers[0]
+            pieces = data.pieces.get(tensor, ())
+            if len(pieces) == 1 and pieces[0][1] == wanted == region and pieces[0][0] + size <= data.size:
+                return [Located(rank, pieces[0][0], region, region)]
+        for rank, data, wanted in writers:
             for offset, piece in data.pieces.get(tensor, ()):
                 if (
                     len(piece[1]) != len(copy.shape)

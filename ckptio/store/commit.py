@@ -99,7 +99,7 @@ def commit(
             sequence=head + 1,
             time=now,
             elapsed=max(now - draft.started, 0),
-            abandoned=sorted(abandoned.intersection(sequences)),
+            abandoned=sorted(abandoned),
         )
         path = names.commit_path(record.sequence)
         created = run.create(path, records.encode_commit(record))

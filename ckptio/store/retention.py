@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ckptio.errors import CorruptError, NotFoundError
+from ckptio.errors import CorruptError, NotFoundError, StorageError
 from ckptio.format import names
 from ckptio.format.names import Attempt
 from ckptio.format.records import Commit
@@ -121,12 +121,18 @@ def carry_out(run: Run, cleanup: Cleanup) -> Cleanup:
         # Or a power loss could bring back a commit without its files, also one that a killed prune deleted.
         within(run.timeout, f"Syncing {run.where(names.COMMITS)}", lambda: run.backend.sync([names.COMMITS]))
     done = replace(cleanup, sweeps=[], spared=dict(cleanup.spared))
+    failure = None
     for sweep in cleanup.sweeps:
-        if sweep.forced and not attempts.close(run, sweep.attempt):
-            done.spared[sweep.attempt] = "its job may be committing it"
-        else:
-            attempts.remove(run, sweep.contents)
-            done.sweeps.append(sweep)
+        try:
+            if sweep.forced and not attempts.close(run, sweep.attempt):
+                done.spared[sweep.attempt] = "its job may be committing it"
+            else:
+                attempts.remove(run, sweep.contents)
+                done.sweeps.append(sweep)
+        except StorageError as error:  # One folder that cannot go must not keep the others for ever.
+            failure = failure or error
+    if failure:
+        raise failure
     return done
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -38,9 +39,9 @@ class Background:
         """The last save in each buffer."""
         self._latest: Pending | None = None
         self._stop_preparing = threading.Event()
-        self._hooks: dict[int, Any] = {}
+        self._hooks: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()
 
-    def prepare(self, size: int, device: torch.device | None, delay: float) -> None:
+    def prepare(self, size: int, delay: float) -> None:
         """Get the buffers ready for a share of about `size` bytes, unless a save or a resume comes first."""
         self.pause()
         self._stop_preparing = stop = threading.Event()
@@ -49,7 +50,7 @@ class Background:
             with suppress(CheckpointError, RuntimeError):  # The first save meets it again, and reports it.
                 needed = (self.wanted * size - self._staging.size) * len(self._world.neighbours)
                 if not stop.wait(delay) and needed < spare_memory():
-                    self._staging.prepare(self.wanted, size, device, stop)
+                    self._staging.prepare(self.wanted, size, stop)
 
         self._copier.submit(work)
 
@@ -175,9 +176,8 @@ class Background:
                 self._latest.blocked += time.monotonic() - started
 
         for optimizer in optimizers:
-            if id(optimizer) not in self._hooks:
-                hook = optimizer.register_step_pre_hook(torch.compiler.disable(before_step))
-                self._hooks[id(optimizer)] = (optimizer, hook)
+            if optimizer not in self._hooks:
+                self._hooks[optimizer] = optimizer.register_step_pre_hook(torch.compiler.disable(before_step))
 
     def lenders(self) -> list[str]:
         """The agent's address, once it holds a save that a resume could borrow."""
@@ -207,7 +207,7 @@ class Background:
 
     def close(self, finished: bool, wait: bool) -> None:
         self._stop_preparing.set()
-        for _, hook in self._hooks.values():
+        for hook in list(self._hooks.values()):
             hook.remove()
         self._copier.stop(True)
         self._courier.stop(wait)

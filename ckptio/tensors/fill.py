@@ -20,6 +20,7 @@ from ckptio.tensors.stream import Stream, as_tensor, copy_tensor, host_address, 
 
 _WINDOW = 128 << 20
 _LARGEST_DETOUR = 16 << 20
+_STRIP = 64
 
 
 class _Detour(NamedTuple):
@@ -141,14 +142,23 @@ class Filling:
                     # An expanded tensor has one element for many indices.
                     once = tuple(slice(None if stride else 1) for stride in detour.into.stride())
                     if side_stream := sides.get(detour.into.device):
-                        with torch.cuda.stream(side_stream):
+                        with torch.cuda.device(side_stream.device), torch.cuda.stream(side_stream):
                             copy_tensor(detour.into[once], source[once], non_blocking=True)
                     else:
-                        copy_tensor(detour.into[once], source[once])
+                        _copy_in_strips(detour.into[once], source[once])
                 copying[turn] = [side.record_event() for side in sides.values()]
         finally:
             for side in sides.values():
                 side.synchronize()
+
+
+def _copy_in_strips(into: Tensor, source: Tensor) -> None:
+    """A transposing copy jumps between all the source's rows. A few rows at a time stay in the CPU's cache."""
+    if not (into.is_cpu and into.ndim == 2 and into.stride(0) < into.stride(1) and into.shape[1] >= 512):
+        copy_tensor(into, source)
+        return
+    for strip in zip(into.split(_STRIP), source.split(_STRIP), strict=True):
+        copy_tensor(*strip)
 
 
 def _looks(tensor: Tensor) -> object:

@@ -32,6 +32,8 @@ class World:
         self.neighbours = nodes[self.node]
         """The ranks of this node. The first acts for the node."""
         self._store = store
+        self._server: object = None
+        """Keeps a store that this rank hosts alive past `destroy_process_group`."""
         self.main = self.channel("main")
         """For the thread that calls ckptio."""
 
@@ -65,11 +67,15 @@ class World:
             return cls.alone(timeout)
         rank = members.index(dist.get_rank())
         prefix = f"ckptio/{digest(str((members, purpose)).encode())}"
-        store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        # A client of our own, where torch can make one: training may block the shared one while it waits.
+        shared = dist.distributed_c10d._get_default_store()
         try:
-            return _Meeting(store, rank, len(members), timeout, what).run()
+            store = PrefixStore(prefix, shared.clone() if hasattr(shared, "clone") else shared)
+            world = _Meeting(store, rank, len(members), timeout, what).run()
         except RuntimeError as error:
             raise store_lost(what, error) from error
+        world._server = shared
+        return world
 
 
 class _Superseded(Exception):

@@ -59,18 +59,33 @@ class Saver:
         return bool(self.background and self.background.slots and not self._agent_failed)
 
     def save(
-        self, step: int, capture: Callable[[], Flat], metrics: Callable[[], dict[str, float]], durable: bool
+        self,
+        step: int,
+        capture: Callable[[], Flat],
+        metrics: Callable[[], dict[str, float]],
+        durable: bool,
+        insist: bool = False,
     ) -> "Future[CheckpointInfo]":
+        """An earlier save's failure is raised in place of this save, or with `insist` once it is under way."""
+        earlier: list[Failure | None] = []
         with collector_paused():
-            save, cargo, stream, flat = self._begin(step, capture, metrics, durable)
-            if self.keeps_snapshots and self.background:
-                self.background.save(save, cargo, stream, flat)
-                return save.future
-        self._write_now(save, cargo, stream)
+            report = earlier.append if insist else self.commits.report
+            save, cargo, stream, flat = self._begin(step, capture, metrics, durable, report)
+            background = self.background if self.keeps_snapshots else None
+            if background:
+                background.save(save, cargo, stream, flat)
+        if not background:
+            self._write_now(save, cargo, stream)
+        self.commits.report(earlier[0] if earlier else None)
         return save.future
 
     def _begin(
-        self, step: int, capture: Callable[[], Flat], metrics: Callable[[], dict[str, float]], durable: bool
+        self,
+        step: int,
+        capture: Callable[[], Flat],
+        metrics: Callable[[], dict[str, float]],
+        durable: bool,
+        report: Callable[[Failure | None], None],
     ) -> tuple[Pending, Cargo, Stream, Flat]:
         started, world, background = time.time(), self._world, self.background
         what = f"save({step})" if durable else f"save({step}, durable=False)"
@@ -102,7 +117,7 @@ class Saver:
             return judge(tickets, entries)
 
         verdict = world.main.round(what, ticket, decide, Ticket, Verdict)
-        self.commits.report(verdict.failure)
+        report(verdict.failure)
         flat, form, figures = captured.pop()
         if verdict.agent_problem and not self._agent_failed:
             self._agent_failed = True

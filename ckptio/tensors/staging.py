@@ -50,13 +50,13 @@ class Staging:
     def size(self) -> int:
         return sum(len(buffer.memory) for buffer in self.buffers)
 
-    def prepare(self, slots: int, size: int, device: torch.device | None, stop: threading.Event) -> None:
-        """Touch the pages ahead of the first save: a copy into new memory is ten times slower."""
+    def prepare(self, slots: int, size: int, stop: threading.Event) -> None:
+        """Touch the pages ahead of the first save: a copy into new memory is ten times slower.
+
+        Pinning waits for that save, since a CUDA call from this thread could break a graph's capture.
+        """
         for slot in range(slots):
             self._reserve(slot, size).populate(stop)
-            if stop.is_set():
-                return
-            self._pin(slot, device)
 
     def copy(self, stream: Stream, slot: int, deferrable: Collection[int]) -> Callable[[], None] | None:
         """Copy the stream into a buffer, but for what can safely wait. Returns what copies that."""
@@ -100,7 +100,7 @@ class Staging:
                 if not stream.addresses[item] and (side := self._sides.get(stream.tensors[item].device)):
                     sides.add(side)
                     tensor = stream.tensors[item].detach()
-                    with torch.cuda.stream(side):
+                    with torch.cuda.device(side.device), torch.cuda.stream(side):
                         copy_tensor(
                             as_tensor(memory[start:stop], tensor.dtype).view(tensor.shape), tensor, True
                         )

@@ -8,9 +8,19 @@ from msgspec import msgpack
 
 from ckptio.agent import buffers, protocol, visits
 from ckptio.agent.client import Client, grace_period
-from ckptio.errors import AlreadyExistsError, ConfigError, StorageError, listed, sendable
+from ckptio.errors import (
+    AlreadyExistsError,
+    ConfigError,
+    CoordinationError,
+    CorruptError,
+    StorageError,
+    listed,
+    sendable,
+)
+from ckptio.format import names
 from ckptio.log import log
 from ckptio.store.run import Run
+from ckptio.store.stock import Listing
 from ckptio.tensors.ranks import World
 
 WHAT = "Checkpointer()"
@@ -41,6 +51,11 @@ def start(
         # A dead job's agents may still be committing its last step, which the listing must show.
         for address in protocol.addresses(run.url):
             status = visits.inquire(address, run.timeout / 2, settle=True)
+            if status is None and (busy := visits.inquire(address)) and busy.orphaned:
+                raise CoordinationError(
+                    f"The last job's agent (process {busy.pid}) is still committing after {run.timeout / 2:g} s. "
+                    "Start again when it has finished, or raise `timeout`."
+                )
             if status and status.orphaned:
                 orphans.append(address)
                 if status.problem and leads:
@@ -54,6 +69,8 @@ def start(
                     f"The ranks were given different URLs: {listed(urls)}. All need the same one."
                 )
         sequences = run.sequences()
+        if not sequences:
+            _refuse_stray_checkpoints(run)
         if sequences and not autoresume:
             raise AlreadyExistsError(
                 f"{run.url} already holds checkpoints, and autoresume is off. Turn it on to continue that run, "
@@ -104,6 +121,21 @@ def start(
             run.unmark(world.job)
         raise
     return Start(inherited, clients[0] if clients else None, orphans)
+
+
+def _refuse_stray_checkpoints(run: Run) -> None:
+    """A step's folder that was copied here without its commit must not pass for a new run, and be swept."""
+    top = {item.name for item in run.items()}
+    if not any(map(names.parse_attempt, top)):
+        return
+    found = Listing.of(run)
+    for folder, attempt in found.attempts.items():
+        foreign = names.COMMITS not in top and attempt.job not in found.jobs
+        if folder in found.held or (foreign and any(item.name == names.INDEX for item in run.items(folder))):
+            raise CorruptError(
+                f"{run.where(folder)} has no commit in {run.where(names.COMMITS)}. Copy checkpoints with "
+                "`ckptio cp`, and let it finish. To start a new run here, delete that folder."
+            )
 
 
 def _why_no_agent(run: Run, options: Mapping[str, Any]) -> str | None:

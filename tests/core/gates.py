@@ -10,7 +10,10 @@ from ckptio.errors import StorageError
 
 
 class GatedBackend(PosixBackend):
-    """gated:///path is that folder. Beside it, `hold` stalls writes and `fail` fails those that it names."""
+    """gated:///path is that folder.
+
+    A file `hold` beside it stalls writes: all, or those that `only` names. `fail` fails those that it names.
+    """
 
     def __init__(self, url, options, timeout):
         super().__init__(url.removeprefix("gated://"), options, timeout)
@@ -18,7 +21,8 @@ class GatedBackend(PosixBackend):
 
     def write(self, path, size, chunks):
         (self.gates / "writing").touch()
-        while (self.gates / "hold").exists():
+        only = (self.gates / "only").read_text() if (self.gates / "only").exists() else ""
+        while only in path and (self.gates / "hold").exists():
             time.sleep(0.005)
         if (self.gates / "fail").exists() and (self.gates / "fail").read_text() in path:
             raise StorageError(f"Cannot write {path}: No space left on device.")

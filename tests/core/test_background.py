@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -92,6 +93,7 @@ def _meddle(url, fused):
         "through data": lambda: [
             tensor.data.mul_(2).add_(1) for tensor in (model.weight, *_moments(optimizer))
         ],
+        "foreach": lambda: torch._foreach_add_(_moments(optimizer), 2),
         "through a view": lambda: _moments(optimizer)[0].view(-1)[5:].fill_(3),
         "through numpy": lambda: _moments(optimizer)[1].numpy().fill(4),
         "a step without hooks": lambda: type(optimizer).step.__wrapped__(optimizer),
@@ -148,6 +150,13 @@ def _step_after_save(url):
     assert [moment.data_ptr() for moment in _moments(optimizer)] == before
     assert not optimizer._optimizer_step_pre_hooks
 
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}) as checkpointer:
+        checkpointer.save(2).result()
+        replaced = weakref.ref(checkpointer.state.pop("optimizer"))
+        del optimizer
+        gc.collect()
+        assert replaced() is None
+
 
 def test_a_step_waits_for_the_late_copy_instead_of_moving_the_state(url):
     run(1, _step_after_save, url)
@@ -172,6 +181,36 @@ def _failing(url, then):
 def test_a_failure_on_one_node_reaches_every_rank_once(url, then):
     run(2, _failing, url, then, nodes=2)
     assert steps(url) == ([1] if then == "close" else [4])
+
+
+def _failed_earlier(url):
+    with ckptio.Checkpointer(gated(url), {"w": torch.ones(9)}, save_interval=1) as checkpointer:
+        (url.parent / "fail").write_text("step-00000001")
+        checkpointer.maybe_save(1)
+        checkpointer.maybe_save(2)
+
+
+def test_an_earlier_failure_does_not_cancel_a_scheduled_save(url):
+    assert all(isinstance(error, ckptio.StorageError) for error in outcomes(2, _failed_earlier, url))
+    assert steps(url) == [2]
+
+
+def _waits_in_the_store(url):
+    with ckptio.Checkpointer(gated(url), {"w": torch.ones(9) * rank()}, timeout=60) as checkpointer:
+        (url.parent / "hold").touch()
+        future, store = checkpointer.save(1), dist.distributed_c10d._get_default_store()
+        if rank() == 0:
+            time.sleep(0.3)
+            (url.parent / "hold").unlink()
+            future.result()
+            store.set("go", "")
+        store.wait(["go"])  # As new_group does.
+
+
+@pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="this torch cannot make a second client")
+def test_a_commit_goes_through_while_training_blocks_in_the_store(url):
+    run(2, _waits_in_the_store, url)
+    assert steps(url) == [1]
 
 
 def _agent_dies(url):

@@ -1,5 +1,7 @@
 """Wrong calls and damaged files get an error of the right class, which names the cause."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -91,3 +93,10 @@ def test_wrong_arguments(url):
         assert (info.step, info.metrics) == (3, {"loss": 0.5, "bad": float("inf")})
     with pytest.raises(ckptio.CheckpointError, match="closed"):
         checkpointer.save(4)
+
+
+def test_a_step_copied_without_its_commit_is_no_new_run(saved, tmp_path):
+    (folder,) = saved.glob("step-*")
+    shutil.copytree(folder, tmp_path / "other" / folder.name)
+    with pytest.raises(ckptio.CorruptError, match="has no commit"):
+        ckptio.Checkpointer(tmp_path / "other", {})

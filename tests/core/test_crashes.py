@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,26 @@ def test_a_save_in_flight_is_finished_with_no_restart_at_all(url):
     (url.parent / "hold").unlink()
     eventually(lambda: steps(url) == [1, 2])
     assert ckptio.load(url, step=1)["w"][1].eq(1.1).all()
+
+
+def _restart_once_released(url):
+    if rank() == 0:
+        threading.Timer(7, (url.parent / "hold").unlink).start()  # Longer than a silent node is waited for.
+    return _restart(url)
+
+
+def test_a_quick_restart_waits_for_a_node_that_is_still_writing(url):
+    (url.parent / "only").write_text("rank-00001")
+    outcomes(2, _crash, url, {1: True}, hold=True, nodes=2)
+    assert run(2, _restart_once_released, url, nodes=2) == [(1, "memory")] * 2
+
+
+def test_a_rescue_that_outlasts_the_wait_is_an_error_and_no_fresh_start(url):
+    outcomes(1, _crash, url, {1: True}, hold=True)
+    with pytest.raises(ckptio.CoordinationError, match="still committing"):
+        ckptio.Checkpointer(url, {}, timeout=1)
+    (url.parent / "hold").unlink()
+    assert run(1, _restart, url) == [(1, "memory")]
 
 
 def test_an_exception_counts_as_a_crash_but_a_clean_end_does_not(url):

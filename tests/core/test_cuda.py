@@ -81,8 +81,8 @@ def _train(url, stop, options):
         optimizer.step()
         if url and step == 1:
             checkpointer.save(2)
-            if stop == 3:  # This run is thrown away, so it may spoil its state while the copy is under way.
-                optimizer.state[model[0].weight]["exp_avg"].data.zero_()
+            if stop == 3:  # This run is thrown away, so it may spoil its state.
+                torch._foreach_zero_([state["exp_avg"] for state in optimizer.state.values()])
     if url:
         checkpointer.close()
     return {name: value.cpu() for name, value in model.state_dict().items()}

@@ -311,3 +311,26 @@ def test_a_modules_own_loading_hooks_run(url):
     model.register_load_state_dict_post_hook(lambda module, keys: calls.append(module.weight.item()))
     resume(url, {"model": model})
     assert calls == [ckptio.load(url)["model"]["weight"].item()]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_buffers_that_a_module_resizes_when_it_loads(url):
+    saved, live = (torch.ao.quantization.default_per_channel_weight_fake_quant() for _ in range(2))
+    saved(torch.randn(3, 4))
+    save(url, {"model": saved})
+    resume(url, {"model": live})
+    assert_same(live.state_dict(), saved.state_dict())
+
+
+def _own_moments(url, saving):
+    model = DDP(nn.Linear(3, 3))
+    optimizer = Master(model.parameters())
+    if saving:
+        optimizer.step()  # Each rank draws its own.
+    (save if saving else resume)(url, {"model": model, "optimizer": optimizer})
+    return optimizer.state_dict()
+
+
+def test_an_unknown_optimizers_state_is_not_taken_for_a_replica(url):
+    saved = run(2, _own_moments, url, True)
+    assert_same(run(2, _own_moments, url, False), saved)

@@ -233,3 +233,9 @@ def test_saving_and_loading_leave_the_random_state_and_defaults_alone(url):
         assert_same(ckptio.load(url), state)
         ckptio.load(url, state)
     assert_same((torch.get_rng_state(), random.getstate(), np.random.get_state()), before)
+
+
+def test_a_wide_transposed_tensor_is_filled(url):
+    saved = {"w": torch.randn(150, 700)}
+    save(url, saved)
+    assert_same(ckptio.load(url, {"w": torch.zeros(700, 150).t()}), saved)
