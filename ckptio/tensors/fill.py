@@ -20,7 +20,7 @@ from ckptio.tensors.stream import Stream, as_tensor, copy_tensor, host_address, 
 
 _WINDOW = 128 << 20
 _LARGEST_DETOUR = 16 << 20
-_STRIP = 64
+_STRIP = 128
 
 
 class _Detour(NamedTuple):
@@ -73,11 +73,20 @@ class Filling:
         self._targets: list[Tensor] = []
         self._first: dict[int, tuple[str, Tensor, list[Located]]] = {}
         self._twins: list[tuple[str, Tensor, str, Tensor]] = []
-        for want in wants:
-            self._plan(*want)
+        for name, copy, region, tensor in wants:
+            located = checkpoint.locate(name, copy, region)
+            address = host_address(tensor) if tensor.dtype is DTYPES[copy.dtype] else 0
+            if address and len(located) == 1 and located[0][2] == region and address not in self._first:
+                # One piece that goes straight into a tensor of its own. There may be 100,000.
+                size = tensor.nbytes
+                self.size += size
+                self._first[address] = (name, tensor, located)
+                self._targets.append(tensor)
+                self._ranges.append((located[0][0], located[0][1], memory_at(address, size)))
+            else:
+                self._plan(name, copy, region, tensor, located)
 
-    def _plan(self, name: str, copy: Copy, region: Region, tensor: Tensor) -> None:
-        located = self._checkpoint.locate(name, copy, region)
+    def _plan(self, name: str, copy: Copy, region: Region, tensor: Tensor, located: list[Located]) -> None:
         if not located:
             return
         mine = (name, tensor, located)
@@ -94,9 +103,6 @@ class Filling:
         for rank, offset, piece, part in located:
             size = prod(part[1]) * item
             self.size += size
-            if address and piece == region == part:
-                self._ranges.append((rank, offset, memory_at(address, size)))
-                continue
             (source, source_count), (target, target_count) = span(part, piece), span(part, region)
             if address and source_count * item == target_count * item == size:
                 self._ranges.append((rank, offset + source * item, memory_at(address + target * item, size)))
