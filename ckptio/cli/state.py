@@ -5,13 +5,9 @@ from itertools import groupby
 import msgspec
 
 from ckptio.cli.arguments import Json, Step, Target, open_checkpoint
+from ckptio.cli.contents import LOADERS, positions
 from ckptio.cli.output import Styled, counted, print_json, print_table, say
-from ckptio.format.position import Progress, summarize
-from ckptio.format.values import Decoder
-from ckptio.store.checkpoint import Checkpoint
-
-_LOADERS = ("loader", "loaders")
-"""One loader, and those of a trainer by name."""
+from ckptio.format.position import Progress
 
 
 def state(target: Target, step: Step = None, as_json: Json = False) -> None:
@@ -27,11 +23,11 @@ def state(target: Target, step: Step = None, as_json: Json = False) -> None:
     checkpoint = open_checkpoint(target, step)
     commit, entries = checkpoint.commit, checkpoint.entries
     kinds = {name: entries[name].kind if name in entries else "tensor" for name in checkpoint.paths}
-    loaders = [row for name in kinds if kinds[name] in _LOADERS for row in _rows(checkpoint, name)]
+    loaders = [row for name in kinds if kinds[name] in LOADERS for row in positions(checkpoint, name)]
     others = [
         (name, kind, name in entries and len(entries[name].groups) > 1)
         for name, kind in kinds.items()
-        if kind not in _LOADERS
+        if kind not in LOADERS
     ]
     if as_json:
         print_json(
@@ -64,19 +60,6 @@ def state(target: Target, step: Step = None, as_json: Json = False) -> None:
     say()
     rows = [[name, kind, "differs by rank" if own else ""] for name, kind, own in others]
     print_table(["Also restored", "Kind", ""], rows)
-
-
-def _rows(checkpoint: Checkpoint, name: str) -> list[tuple[str, Progress]]:
-    groups, decoder = checkpoint.entries[name].groups, Decoder(lambda name, tag: None)
-    checkpoint.prefetch(group[0] for group in groups)
-    positions: dict[str, dict[int, object]] = {}
-    for group in groups:
-        stored = decoder.decode(checkpoint.tree(name, group[0]), name)
-        several = checkpoint.entries[name].kind == "loaders"
-        found = {f"{name}/{key}": at["position"] for key, at in stored.items()} if several else {name: stored}
-        for key, position in found.items():
-            positions.setdefault(key, {}).update(dict.fromkeys(group, position))
-    return [(key, row) for key, by_rank in positions.items() for row in summarize(key, by_rank)]
 
 
 def _cells(name: str, row: Progress, world_size: int) -> list[str]:

@@ -44,7 +44,8 @@ def _thaw(value: Any) -> Any:
 
 def as_tensor(state: bytes) -> torch.Tensor:
     """A torch generator's state, in the form that torch takes."""
-    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+    # Given a stored number instead of bytes, `bytearray` alone would allocate that many.
+    return torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8)
 
 
 def _tensor_bytes(state: torch.Tensor) -> bytes:
