@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -404,7 +405,11 @@ def _on_a_terminal():
         time.sleep(1.05)
         advance(1000)
     sys.stderr = sys.__stderr__
-    return os.read(ours, 1 << 16).decode()
+    shown = b""
+    with suppress(OSError):  # A terminal whose other end is closed ends with an error.
+        while more := os.read(ours, 1 << 16):
+            shown += more
+    return shown.decode()
 
 
 def test_a_long_load_shows_a_bar_on_a_terminal():
