@@ -72,7 +72,9 @@ def job(folder, sources):
 
 
 def main():
-    CONTEXT.set_forkserver_preload(["benchmarks.ranks", "transformers.models.gpt2.modeling_gpt2"])
+    CONTEXT.set_forkserver_preload(
+        ["benchmarks.contenders", "torch.distributed.fsdp", "transformers.models.gpt2.modeling_gpt2"]
+    )
     results, sources = Results("FSDP2, 1.49 GB over all ranks"), {}
     with scratch() as folder:
         for world in (2, 4):

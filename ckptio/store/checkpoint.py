@@ -1,6 +1,6 @@
 """An opened checkpoint: its metadata, read as it is needed, and where each region's bytes are."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from math import prod
@@ -35,12 +35,16 @@ class RankData:
         self.size = sum(file.size for file in section.files)
 
     @cached_property
-    def pieces(self) -> dict[int, list[tuple[int, Region]]]:
+    def pieces(self) -> Mapping[int, Sequence[tuple[int, Region]]]:
         """The offset and region of each piece, by the tensor's position in the index."""
         stored = self.section.pieces
+        rows = list(zip(stored.offset, map(stored.regions.__getitem__, stored.region), strict=True))
+        single = dict(zip(stored.tensor, zip(rows), strict=True))
+        if len(single) == len(rows):  # One piece each, as is usual: this way takes no Python for each.
+            return single
         found: dict[int, list[tuple[int, Region]]] = {}
-        for tensor, region, offset in zip(stored.tensor, stored.region, stored.offset, strict=True):
-            found.setdefault(tensor, []).append((offset, stored.regions[region]))
+        for tensor, row in zip(stored.tensor, rows, strict=True):
+            found.setdefault(tensor, []).append(row)
         return found
 
     @cached_property
