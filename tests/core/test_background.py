@@ -21,12 +21,8 @@ import ckptio
 from ckptio.agent import protocol, visits
 from ckptio.tensors import background
 from tests.core.gates import gated
-from tests.core.training import assert_same, build, eventually, own_agent, rank, train
+from tests.core.training import assert_same, build, eventually, own_agent, rank, steps, train
 from tests.support.ranks import outcomes, run
-
-
-def steps(url):
-    return [info.step for info in ckptio.list_checkpoints(url)]
 
 
 def _slow_storage(url):

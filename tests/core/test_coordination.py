@@ -11,12 +11,8 @@ import torch.distributed as dist
 
 import ckptio
 from ckptio.resume import schedule
-from tests.core.training import data_files, die, flip, own_agent, rank
+from tests.core.training import data_files, die, flip, own_agent, rank, steps
 from tests.support.ranks import Died, outcomes, run
-
-
-def steps(url):
-    return [info.step for info in ckptio.list_checkpoints(url)]
 
 
 def _listen():

@@ -14,14 +14,10 @@ import torch.distributed as dist
 import ckptio
 from ckptio.agent import protocol, visits
 from tests.core.gates import gated
-from tests.core.training import assert_same, die, eventually, own_agent, rank
+from tests.core.training import assert_same, die, eventually, own_agent, rank, steps
 from tests.support.ranks import Died, Job, outcomes, run
 
 KILLED = Died(-9)
-
-
-def steps(url):
-    return [info.step for info in ckptio.list_checkpoints(url)]
 
 
 def _value(step):

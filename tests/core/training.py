@@ -17,6 +17,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+import ckptio
+
 
 def rank():
     return dist.get_rank() if dist.is_initialized() else 0
@@ -87,9 +89,9 @@ def build(layout):
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
 
-def train(state, steps):
+def train(state, numbers):
     """Every rank sees the same batch, so that the layouts can be compared."""
-    for step in steps:
+    for step in numbers:
         batch = torch.randn(6, 7, generator=torch.Generator().manual_seed(step))
         state["optimizer"].zero_grad()
         state["model"](batch).square().mean().backward()
@@ -196,6 +198,10 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+def steps(url):
+    return [info.step for info in ckptio.list_checkpoints(url)]
 
 
 def data_files(url):
