@@ -6,25 +6,20 @@ import shlex
 import subprocess
 import sys
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
 import ckptio
 from ckptio.config import Config, read_yaml
+from tests.support.manual import ROOT, blocks
 from tests.support.ranks import run
 
-ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
     *sorted(ROOT.glob("docs/**/*.md")),
     *ROOT.glob("resume/*.md"),
     *ROOT.glob("backends/**/*.md"),
 ]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
 def _execute(folder, sources):
