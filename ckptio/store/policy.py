@@ -1,12 +1,14 @@
-"""Which checkpoints to keep: a pure function of the commits."""
+"""Which checkpoints descend from which, and which to keep: pure functions of the commits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import isnan
 from typing import NamedTuple
 
 from ckptio.errors import listed
 from ckptio.format.records import Commit
+
+_MOST_PRUNED = 100_000  # A stray file under `commits/` may have any number, and a commit's size is limited.
 
 
 class Best(NamedTuple):
@@ -43,6 +45,24 @@ def line(commits: Sequence[Commit]) -> list[Commit]:
     """The newest commit and those that it descends from."""
     abandoned = set(commits[-1].abandoned) if commits else set()
     return [commit for commit in commits[:-1] if commit.sequence not in abandoned] + list(commits[-1:])
+
+
+def abandoning(parent: int, abandoned: Iterable[int]) -> tuple[int, ...]:
+    """These numbers, and those that were pruned between them and the commit that a job continues from.
+
+    A copy of the run may still hold such a commit, and would take it for an ancestor.
+    """
+    known = set(abandoned)
+    pruned = range(parent + 1, max(known, default=0))[:_MOST_PRUNED]
+    return tuple(sorted(known.union(pruned)))
+
+
+def abandoning_steps(commits: Sequence[Commit], first: int) -> tuple[int, ...]:
+    """What a job that has not resumed abandons, if it cannot descend from step `first` or any later one."""
+    abandoned = {commit.sequence for commit in commits if commit.step >= first}
+    abandoned.update(commits[-1].abandoned if commits else ())
+    parent = max((commit.sequence for commit in commits if commit.sequence not in abandoned), default=0)
+    return abandoning(parent, abandoned)
 
 
 def unranked(commits: Sequence[Commit], policy: Policy) -> str | None:
