@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks.integrations.engines import Side, checkpointer, compare, moments
-from benchmarks.integrations.trainers import network
+from benchmarks.integrations.engines import checkpointer, compare
+from benchmarks.integrations.sides import Side, moments, network
 from tests.integrations.colossalai_jobs import boost, step
 
 
@@ -20,8 +20,8 @@ def build(folder, layers):
         booster.load_model(model, str(path / "model"))
         booster.load_optimizer(optimizer, str(path / "optimizer"))
 
-    ours, close = checkpointer(folder, state, optimizer.optim)
-    return {"ColossalAI": Side(save, load), "ckptio": ours}, lambda: moments(optimizer.optim), close
+    ours = checkpointer(folder, state, optimizer.optim)
+    return {"ColossalAI": Side(save, load), "ckptio": ours}, lambda: moments(optimizer.optim)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from composer import Callback, ComposerModel, Trainer
 from composer.utils import checkpoint
 from torch.utils.data import DataLoader
 
-from benchmarks.integrations.trainers import Sides, batches, compare, network
+from benchmarks.integrations.sides import Side, network
+from benchmarks.integrations.trainers import batches, compare
 from ckptio.integrations.composer import CkptioCallback
 
 
@@ -33,7 +34,7 @@ def train(url, layers, measure):
             def load(path):
                 checkpoint.load_checkpoint(str(path / "state.pt"), state, logger, progress_bar=False)
 
-            measure(Sides(save, load, callback, model, optimizer))
+            measure(Side(save, load), callback, model, optimizer)
 
     trainer = Trainer(
         model=model,

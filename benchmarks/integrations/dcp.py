@@ -8,8 +8,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks.integrations.engines import Side, compare, moments
-from benchmarks.integrations.trainers import network
+from benchmarks.integrations.engines import compare
+from benchmarks.integrations.sides import Side, moments, network
 from ckptio.integrations.dcp import Reader, Writer
 
 
@@ -33,7 +33,7 @@ def build(folder, layers):
         ),
         "ckptio": side(Writer, Reader),
     }
-    return sides, lambda: [moment.to_local() for moment in moments(optimizer)], lambda: None
+    return sides, lambda: [moment.to_local() for moment in moments(optimizer)]
 
 
 if __name__ == "__main__":

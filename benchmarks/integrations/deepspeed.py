@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from benchmarks.integrations.engines import Side, checkpointer, compare, moments
-from benchmarks.integrations.trainers import network
+from benchmarks.integrations.engines import checkpointer, compare
+from benchmarks.integrations.sides import Side, moments, network
 from tests.integrations import deepspeed_jobs as jobs
 
 
@@ -15,9 +15,9 @@ def build(stage, folder, layers):
     engine = jobs.initialize(network(layers), stage, zero=buckets, train_batch_size=2)
     engine.backward(engine(torch.randn(1, 2048).bfloat16()).square().mean())
     engine.step()
-    ours, close = checkpointer(folder, {"engine": engine}, engine.basic_optimizer)
+    ours = checkpointer(folder, {"engine": engine}, engine.basic_optimizer)
     own = Side(lambda path: engine.save_checkpoint(str(path)), lambda path: engine.load_checkpoint(str(path)))
-    return {"DeepSpeed": own, "ckptio": ours}, lambda: moments(engine.basic_optimizer), close
+    return {"DeepSpeed": own, "ckptio": ours}, lambda: moments(engine.basic_optimizer)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from benchmarks.integrations.trainers import Sides, batches, compare, network
+from benchmarks.integrations.sides import Side, network
+from benchmarks.integrations.trainers import batches, compare
 from ckptio.integrations.accelerate import bare
 from ckptio.integrations.huggingface import CkptioCallback
 
@@ -32,7 +33,7 @@ def train(url, layers, measure):
 
     class Measure(TrainerCallback):
         def on_step_end(self, *args, **kwargs):
-            measure(Sides(save, load, callback, trainer.model, bare(trainer.optimizer)))
+            measure(Side(save, load), callback, trainer.model, bare(trainer.optimizer))
 
     args = TrainingArguments(str(url.parent / "output"), use_cpu=True, report_to=[], disable_tqdm=True)
     trainer = Trainer(Model(layers), args, train_dataset=batches() * 4, callbacks=[Measure()])

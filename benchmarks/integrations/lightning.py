@@ -4,7 +4,8 @@ import lightning.pytorch as pl
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.integrations.trainers import Sides, batches, compare, network
+from benchmarks.integrations.sides import Side, network
+from benchmarks.integrations.trainers import batches, compare
 from ckptio.integrations.lightning import CkptioCallback
 
 
@@ -34,7 +35,7 @@ def train(url, layers, measure):
                 connector.restore_optimizers_and_schedulers()
                 connector.resume_end()
 
-            measure(Sides(save, load, callback, self, trainer.optimizers[0]))
+            measure(Side(save, load), callback, self, trainer.optimizers[0])
 
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], **quiet)

@@ -4,7 +4,8 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.serialization import get_default_save_sharded_strategy
 from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
 
-from benchmarks.integrations.engines import Side, checkpointer, compare, moments
+from benchmarks.integrations.engines import checkpointer, compare
+from benchmarks.integrations.sides import Side, moments
 from tests.integrations.megatron_jobs import Trainer
 
 
@@ -30,8 +31,8 @@ def build(folder, layers):
         model.load_state_dict(loaded["model"])
         optimizer.load_state_dict(loaded["optimizer"])
 
-    ours, close = checkpointer(folder, trainer.state, optimizer.optimizer)
-    return {"Megatron": Side(save, load), "ckptio": ours}, lambda: moments(optimizer.optimizer), close
+    ours = checkpointer(folder, trainer.state, optimizer.optimizer)
+    return {"Megatron": Side(save, load), "ckptio": ours}, lambda: moments(optimizer.optimizer)
 
 
 if __name__ == "__main__":

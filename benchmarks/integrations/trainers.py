@@ -1,111 +1,38 @@
-"""What the trainers' benchmarks share: the model, and the timing of a save and a load on both sides."""
+"""The benchmark of a trainer, in one process and in the middle of its run."""
 
-import argparse
-import shutil
-import time
-from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import suppress
 
 import torch
-from torch import nn
 
 import ckptio
-from benchmarks.measure import Results, evict, make_durable, scratch, timed
-
-BLOCKED, SAVE, LOAD = "training blocked by a save", "save until durable", "cold load"
-
-
-class Sides(NamedTuple):
-    """A trainer in mid-run. The first two take a path."""
-
-    save: Callable
-    load: Callable
-    callback: object
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
+from benchmarks.integrations.sides import in_background, measure, moments, options, show
+from benchmarks.measure import scratch
 
 
-def network(layers):
-    """48 MiB a layer, with AdamW's state."""
-    return nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(layers)))
+class _Measured(SystemExit):
+    """Ends the run, as a clean exit would."""
 
 
 def batches():
     return [{"x": torch.randn(2048)} for _ in range(8)]
 
 
-def tensors(sides):
-    moments = [value for state in sides.optimizer.state.values() for value in state.values() if value.ndim]
-    return [*sides.model.parameters(), *moments]
-
-
-def change(sides):
-    with torch.no_grad():
-        torch._foreach_add_(tensors(sides), 1.0)
-
-
-def sample(sides):
-    return [tensor.flatten()[::1009].tolist() for tensor in tensors(sides)]
-
-
 def compare(name, train):
-    """`train(url, layers, measure)` starts a run, and calls `measure(sides)` between two of its steps."""
-    parser = argparse.ArgumentParser(description=f"Time ckptio beside {name}'s own save and load.")
-    parser.add_argument("--layers", type=int, default=16, help="48 MiB each")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--folder", help="where to write; runs/ in the checkout by default")
-    args = parser.parse_args()
-    results = Results(f"{name}: {args.layers * 48} MiB of weights and AdamW state, one process")
+    """`train(url, layers, measure)` starts a run, and between two of its steps calls `measure` with the trainer's
+    own side, the callback, the model and the optimizer.
+    """
+    args = options(name, layers=16)
 
-    def measure(sides):
-        ckpt = sides.callback.checkpointer
-        for repeat in range(args.repeats + 1):  # The first warms both sides up.
-            times, own = {}, folder / f"own-{repeat}"
-            own.mkdir()
-            change(sides)
-            times[BLOCKED, name] = timed(lambda own=own: sides.save(own))
-            times[SAVE, name] = times[BLOCKED, name] + timed(lambda own=own: make_durable(own))
-            times[LOAD, name] = loading(sides, own, lambda own=own: sides.load(own))
-            shutil.rmtree(own)
+    def between_steps(own, callback, model, optimizer):
+        def resume(path):
+            with ckptio.Checkpointer(path, callback.checkpointer.state, background=False) as ckpt:
+                ckpt.resume()
+            assert ckpt.resumed.source == "storage"
 
-            change(sides)
-            started = time.perf_counter()
-            future = ckpt.save(repeat + 1)
-            # The optimizer's state is copied late, so the next step may have to wait for that. Here no forward
-            # pass comes between them, which is the worst case. Without gradients the step changes nothing.
-            sides.optimizer.zero_grad()
-            sides.optimizer.step()
-            times[BLOCKED, "ckptio"] = time.perf_counter() - started
-            future.result()
-            times[SAVE, "ckptio"] = time.perf_counter() - started
-            ckpt.wait()
-            times[LOAD, "ckptio"] = loading(sides, folder / "run", lambda: resume(folder / "run", ckpt.state))
-            for (row, side), seconds in times.items() if repeat else ():
-                results.add(row, side, seconds)
-        raise Measured
+        sides = {name: own, "ckptio": in_background(callback.checkpointer, optimizer, resume)}
+        measured = measure(folder, sides, lambda: [*model.parameters(), *moments(optimizer)], args.repeats)
+        show(f"{name}, one process", [measured])
+        raise _Measured
 
-    with scratch(args.folder) as folder:
-        try:
-            train(folder / "run", args.layers, measure)
-        except Measured:
-            results.show({BLOCKED: 4, SAVE: 2, LOAD: 2})
-
-
-class Measured(SystemExit):
-    """Ends the run, as a clean exit would."""
-
-
-def resume(url, state):
-    """With a new checkpointer: the running one would be served from its agent's memory."""
-    with ckptio.Checkpointer(url, state, background=False) as ckpt:
-        ckpt.resume()
-    assert ckpt.resumed.source == "storage"
-
-
-def loading(sides, path, load):
-    saved = sample(sides)
-    change(sides)
-    evict(path)
-    seconds = timed(load)
-    assert sample(sides) == saved, "What was loaded is not what was saved."
-    return seconds
+    with scratch(args.folder) as folder, suppress(_Measured):
+        train(folder / "ckptio", args.layers, between_steps)
