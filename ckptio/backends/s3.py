@@ -6,11 +6,12 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote_plus
 
 from ckptio.backends.contract import Backend, Chunks, Item, Stream
-from ckptio.backends.s3_client import Client, Fault, content_md5
+from ckptio.backends.s3_client import Client
+from ckptio.backends.s3_faults import Fault
 from ckptio.backends.s3_signer import filesystem
 from ckptio.backends.s3_transfer import Download, Source, SourceFailed, Upload
 from ckptio.errors import ConfigError, NotFoundError, StorageError
@@ -18,6 +19,7 @@ from ckptio.errors import ConfigError, NotFoundError, StorageError
 _BUCKET = re.compile(r"[\w.-]{1,255}|arn:aws[\w:/.-]+", re.ASCII)
 _MOST_PARTS = 10_000
 _MOST_DELETIONS = 1000
+_LARGEST_PROBE = 64 << 10  # A store that refuses a larger body may reset the connection, and give no reason.
 
 # An unfinished multipart upload shows in no listing, and MinIO finds one only by its exact key. So an empty
 # object, named this and then the file's name, lies beside each upload until it has ended.
@@ -50,7 +52,8 @@ class S3Backend(Backend):
             raise ConfigError(f"{self.url!r} has an empty, '.' or '..' part, or an unprintable character.")
         self._prefix = "".join(f"{name}/" for name in names)
         self._client = Client(options, bucket, timeout)
-        self._conditional = True
+        self._condition: Literal["honours", "ignores", "refuses"] | None = None
+        """What the store does about If-None-Match, once that has been seen."""
         self._needs_md5 = False
 
     def list(self, folder: str = "") -> Sequence[Item]:
@@ -85,8 +88,8 @@ class S3Backend(Backend):
         raise error
 
     def create(self, path: str, data: bytes) -> bool:
-        # The reads before and after are all that guards a file on a store that ignores the condition.
-        # The one before also lets a try after a lost reply recognise its own write.
+        # Until the store has been seen to honour the condition, the reads before and after are all that
+        # guards a file. Either read also lets a try after a lost reply recognise its own write.
         def holds_data() -> bool | None:
             try:
                 return self.get(path, len(data) + 1) == data
@@ -94,9 +97,13 @@ class S3Backend(Backend):
                 return None
 
         def once() -> bool:
-            if (held := holds_data()) is not None:
+            if self._condition != "honours" and (held := holds_data()) is not None:
                 return held
-            self._put_if_absent(path, data)
+            if self._put_if_absent(path, data):
+                if self._condition is None and len(data) <= _LARGEST_PROBE:
+                    self._condition = "ignores" if self._put_if_absent(path, data) else "honours"
+                if self._condition == "honours":
+                    return True
             if (held := holds_data()) is None:
                 raise Fault("no such file right after it was written", passing=True)
             return held
@@ -126,8 +133,8 @@ class S3Backend(Backend):
         if not written[1]:
             return []
         return [
-            f"This store {'ignores' if self._conditional else 'refuses'} conditional writes: of two jobs "
-            "that commit to one URL at the same instant, both may report success."
+            f"This store {'refuses' if self._condition == 'refuses' else 'ignores'} conditional writes: of "
+            "two jobs that commit to one URL at the same instant, both may report success."
         ]
 
     def _listing(self, folder: str) -> Iterator[Item]:
@@ -159,14 +166,16 @@ class S3Backend(Backend):
 
     def _put_if_absent(self, path: str, data: bytes) -> bool:
         """One try. False if the store turned it down because the path is taken."""
-        conditional = self._conditional
+        conditional = self._condition != "refuses"
         try:
             self._put_once(path, data, {"If-None-Match": "*"} if conditional else None)
         except Fault as fault:
             if fault.status == 412:
                 return False
-            if conditional and (fault.unsupported or "if-none-match" in str(fault).lower()):
-                self._conditional, fault.passing = False, True
+            # A store that has honoured the condition is never spared it: `create` no longer looks first.
+            refused = fault.unsupported or "if-none-match" in str(fault).lower()
+            if conditional and refused and self._condition != "honours":
+                self._condition, fault.passing = "refuses", True
             raise
         return True
 
@@ -177,7 +186,7 @@ class S3Backend(Backend):
             # A digest costs a second run through the data, so it is sent only on demand. Buckets with
             # Object Lock demand it.
             digest = self._needs_md5 or self._client.signer().wants_checksums
-            headers = {"Content-MD5": content_md5(body)} if digest else None
+            headers = self._client.digest(body) if digest else None
             try:
                 response = self._client.send(operation, headers, body, Key=self._prefix + path, **params)
             except Fault as fault:
@@ -229,7 +238,9 @@ class S3Backend(Backend):
 
     def _abort(self, path: str) -> None:
         key = self._prefix + path
-        uploads = self._client.ask("ListMultipartUploads", "ListMultipartUploadsResult", Prefix=key)
+        # MinIO takes only a whole key for the prefix, and S3 Express only a folder.
+        prefix = key[: key.rfind("/") + 1] if self._client.express else key
+        uploads = self._client.ask("ListMultipartUploads", "ListMultipartUploadsResult", Prefix=prefix)
         for upload in uploads.iterfind("Upload"):
             if upload.findtext("Key") == key:
                 self._remove("AbortMultipartUpload", Key=key, UploadId=upload.findtext("UploadId"))

@@ -1,25 +1,32 @@
-"""Send signed requests with urllib3, tell passing faults from lasting ones, and retry the former."""
+"""Send signed requests with urllib3, and repeat those that meet a passing fault."""
 
 import base64
 import hashlib
-import http.client
 import logging
 import os
-import ssl
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 from xml.etree import ElementTree
 
 import tenacity
-import urllib3
 from botocore import exceptions as boto
 from botocore.awsrequest import AWSPreparedRequest
 from botocore.httpsession import URLLib3Session
 
 from ckptio.backends.redact import redact
+from ckptio.backends.s3_faults import (
+    CHECK_ENDPOINT,
+    CHECK_KEYS,
+    EXPIRED_CODES,
+    Fault,
+    network,
+    parse,
+    refusal,
+)
 from ckptio.backends.s3_signer import Signer
 from ckptio.errors import ConfigError, StorageError
 
@@ -33,101 +40,15 @@ FIRST_CONTACT = 3.0
 _SILENCE_AT_FIRST_CONTACT = (4.0, 8.0)
 _SILENCE = (20.0, 60.0)
 _CONNECTIONS = 64
+_REGION = "x-amz-bucket-region"
 _LARGEST_REPLY = 64 << 20
 _BACK_OFF = tenacity.wait_random_exponential(multiplier=0.05, max=10)
-
-_PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
-_PASSING_CODES = {
-    "BadDigest",
-    "ConditionalRequestConflict",
-    "IncompleteBody",
-    "InternalError",
-    "OperationAborted",
-    "RequestTimeout",
-    "SlowDown",
-    "XAmzContentSHA256Mismatch",
-}
-_EXPIRED_CODES = {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"}
-_NETWORK_ERRORS = (
-    OSError,
-    http.client.HTTPException,
-    urllib3.exceptions.HTTPError,
-    boto.ConnectionError,
-    boto.HTTPClientError,
-)
-_CHECK_KEYS = "Check the credentials: the AWS_* variables, the profile, or key and secret in storage_options."
-_CHECK_ENDPOINT = "Check the endpoint and the network."
-_ADVICE = {
-    "AccessDenied": "The credentials need s3:ListBucket, s3:GetObject, s3:PutObject and s3:DeleteObject.",
-    "InvalidAccessKeyId": _CHECK_KEYS,
-    "NoSuchBucket": "Create the bucket, or correct the URL.",
-    "RequestTimeTooSkewed": "Set this machine's clock.",
-    "SignatureDoesNotMatch": _CHECK_KEYS,
-    **dict.fromkeys(_EXPIRED_CODES, "Renew the credentials."),
-}
-
-
-class Fault(Exception):
-    """One try that failed. `passing` says that another may succeed."""
-
-    def __init__(
-        self, text: str, *, passing: bool, advice: str = "", status: int = 0, code: str = ""
-    ) -> None:
-        super().__init__(text)
-        self.passing, self.advice, self.status, self.code = passing, advice, status, code
-
-    @property
-    def unsupported(self) -> bool:
-        return self.status == 501 or self.code == "NotImplemented"
-
-
-@contextmanager
-def network() -> Iterator[None]:
-    """Turn the errors of a connection into a `Fault`."""
-    try:
-        yield
-    except _NETWORK_ERRORS as error:
-        cause: BaseException = error
-        while cause.__context__ and not isinstance(cause, ssl.SSLError | Fault):
-            cause = cause.__context__
-        if isinstance(cause, ssl.SSLCertVerificationError):
-            advice = (
-                "For a private CA, set AWS_CA_BUNDLE, or client_kwargs: {verify: FILE} in storage_options."
-            )
-            raise Fault(str(cause), passing=False, advice=advice) from None
-        cause = error if isinstance(cause, Fault) or not isinstance(cause, _NETWORK_ERRORS) else cause
-        raise Fault(f"{type(cause).__name__}: {cause}", passing=True, advice=_CHECK_ENDPOINT) from None
-
-
-def content_md5(pieces: Iterable[bytes | memoryview]) -> str:
-    digest = hashlib.md5(usedforsecurity=False)
-    for piece in pieces:
-        digest.update(piece)
-    return base64.b64encode(digest.digest()).decode()
 
 
 def discard(response: Any) -> None:
     """Give up a response, and its connection with it."""
     response.close()
     response.release_conn()
-
-
-def _parse(body: bytes) -> ElementTree.Element:
-    try:
-        root = ElementTree.fromstring(body.lstrip())
-    except (ElementTree.ParseError, LookupError, ValueError):
-        return ElementTree.Element("")
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2]
-    return root
-
-
-def _refusal(status: int, reply: ElementTree.Element) -> Fault:
-    code = reply.findtext("Code", "")
-    passing = status in _PASSING_STATUSES or code in _PASSING_CODES or (status, code) == (409, "")
-    text = f"HTTP {status} {code}: {reply.findtext('Message', '')}"[:400].rstrip(": .")
-    advice = _ADVICE.get(code, "" if code else _CHECK_ENDPOINT)
-    return Fault(text, passing=passing or code in _EXPIRED_CODES, advice=advice, status=status, code=code)
 
 
 class _Process:
@@ -144,6 +65,8 @@ class Client:
 
     def __init__(self, options: Mapping[str, Any], bucket: str, timeout: float) -> None:
         self._options, self._bucket, self._timeout = options, bucket, timeout
+        self.express = bucket.endswith(("--x-s3", "--xa-s3"))
+        """Whether this is a directory bucket of S3 Express, or an access point of one."""
         self._region: str | None = None
         self._endpoint = "S3"
         self._proven = False  # Whether endpoint and credentials have ever worked.
@@ -170,7 +93,7 @@ class Client:
 
         def left() -> float:
             doubtful = not self._proven and (
-                fault.code in _EXPIRED_CODES or not (fault.status or self.trust_endpoint)
+                fault.code in EXPIRED_CODES or not (fault.status or self.trust_endpoint)
             )
             patience = min(self._timeout, FIRST_CONTACT) if doubtful else self._timeout
             return started + patience - time.monotonic()
@@ -208,17 +131,43 @@ class Client:
                 self._endpoint = process.signer.endpoint
             return process.signer
 
+    def digest(self, pieces: Iterable[bytes | memoryview]) -> dict[str, str]:
+        """The header by which the store checks a body. S3 Express refuses the one that all others know."""
+        if self.express:
+            crc = 0
+            for piece in pieces:
+                crc = zlib.crc32(piece, crc)
+            return {"x-amz-checksum-crc32": base64.b64encode(crc.to_bytes(4)).decode()}
+        md5 = hashlib.md5(usedforsecurity=False)
+        for piece in pieces:
+            md5.update(piece)
+        return {"Content-MD5": base64.b64encode(md5.digest()).decode()}
+
     def send(
         self, operation: str, headers: Mapping[str, str] | None = None, body: Any = None, **params: Any
     ) -> Any:
         """The successful urllib3 response, with its body unread. `body` is bytes or an `Upload`."""
         signer = self.signer()
+        response = self._exchange(signer, operation, params, headers, body)
+        if response.status < 300:
+            self._proven = True
+            return response
+        raise self._diagnose(signer, response, parse(self.read(response, reuse=not body)))
+
+    def _exchange(
+        self,
+        signer: Signer,
+        operation: str,
+        params: Mapping[str, Any],
+        headers: Mapping[str, str] | None = None,
+        body: Any = None,
+    ) -> Any:
         with self._signing():
             request, means = signer.build(operation, params)
             request.data = request.data if body is None else body
             extra = dict(headers or {})
             if isinstance(request.data, bytes) and request.data:
-                extra["Content-MD5"] = content_md5([request.data])
+                extra |= self.digest([request.data])
             if request.method in ("PUT", "POST"):
                 extra["Content-Length"] = str(len(request.data or b""))
             for name, value in extra.items():
@@ -235,21 +184,17 @@ class Client:
                 signed["Expect"] = b"100-continue"
         prepared = AWSPreparedRequest(request.method, request.url, signed, content, stream_output=True)
         with network():
-            response = self._session(signer).send(prepared).raw
-        if response.status < 300:
-            self._proven = True
-            return response
-        raise self._diagnose(signer, response, _parse(self.read(response, reuse=content is None)))
+            return self._session(signer).send(prepared).raw
 
     def ask(self, operation: str, expected: str, **params: Any) -> ElementTree.Element:
         """Send a request whose reply must be the XML document `expected`. Not every HTTP 200 is a success."""
         response = self.send(operation, **params)
-        reply = _parse(self.read(response))
+        reply = parse(self.read(response))
         if reply.tag == "Error":
-            raise _refusal(response.status, reply)
+            raise refusal(response.status, reply)
         if reply.tag != expected:
             cut_short = not reply.tag and "html" not in response.headers.get("Content-Type", "")
-            raise Fault("a reply that is not S3's", passing=cut_short, advice=_CHECK_ENDPOINT)
+            raise Fault("a reply that is not S3's", passing=cut_short, advice=CHECK_ENDPOINT)
         return reply
 
     @staticmethod
@@ -267,14 +212,19 @@ class Client:
             discard(response)
 
     def _diagnose(self, signer: Signer, response: Any, reply: ElementTree.Element) -> Fault:
-        fault = _refusal(response.status, reply)
+        fault = refusal(response.status, reply)
         if fault.code == "NoSuchKey":
             self._proven = True
-        region = response.headers.get("x-amz-bucket-region") or reply.findtext("Region")
-        moved = response.status in (301, 302, 307, 400) and region and region != signer.region
+        region = response.headers.get(_REGION) or reply.findtext("Region")
+        if fault.redirected and not region:
+            # Not every redirect names the region. The answer to this request does, even when it is a refusal.
+            located = self._exchange(signer, "HeadBucket", {})
+            self.read(located)
+            region = located.headers.get(_REGION)
+        moved = (fault.redirected or fault.status == 400) and region and region != signer.region
         if moved:
             self._region, fault.passing = region, True
-        if moved or fault.code in _EXPIRED_CODES:
+        if moved or fault.code in EXPIRED_CODES:
             # A new session reads the environment and the credentials file afresh.
             self._drop(signer)
         return fault
@@ -320,7 +270,7 @@ class Client:
                 f"Wrong storage_options or AWS settings for s3://{self._bucket}: {reason}"
             ) from None
         except (boto.BotoCoreError, boto.ClientError, RuntimeError) as error:
-            # Once credentials have worked, this is an outage of whatever hands them out.
+            # Once credentials have worked, here or in an agent's trainer, this is an outage of their source.
             self._process().signer = None
             text = f"no access: {error}"
-            raise Fault(text, passing=self._proven, advice=_CHECK_KEYS) from None
+            raise Fault(text, passing=self._proven or self.trust_endpoint, advice=CHECK_KEYS) from None

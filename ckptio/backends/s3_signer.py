@@ -9,6 +9,7 @@ import difflib
 import functools
 import inspect
 import os
+import socket
 from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -77,6 +78,11 @@ def _check_names(extra: Mapping[str, Any], model: Any) -> None:
             raise ConfigError(f"storage_options: s3_additional_kwargs has {name!r}, unknown to S3.{hint}")
 
 
+def _pair(value: Any) -> Any:
+    """botocore passes over a certificate and its key unless they are a tuple. YAML and the agent have lists."""
+    return tuple(value) if isinstance(value, list) else value
+
+
 class Signer:
     """One s3fs session for one bucket. It does not survive a fork."""
 
@@ -105,11 +111,16 @@ class Signer:
         if verify is None:
             bundle = self._fs.session.get_config_variable("ca_bundle")
             verify = bundle or os.environ.get("REQUESTS_CA_BUNDLE", True)
+        # With Nagle's algorithm, a small body waits 40 ms for the acknowledgement of its headers.
+        sockets = [(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)]
+        if config.tcp_keepalive:
+            sockets.append((socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1))
         return {
             "verify": verify,
             "proxies": get_environ_proxies(self.endpoint) if config.proxies is None else config.proxies,
-            "proxies_config": config.proxies_config,
-            "client_cert": config.client_cert,
+            "proxies_config": {name: _pair(value) for name, value in (config.proxies_config or {}).items()},
+            "client_cert": _pair(config.client_cert),
+            "socket_options": sockets,
             "timeout": [chosen.get(name) or patience for name in ("connect_timeout", "read_timeout")],
         }
 

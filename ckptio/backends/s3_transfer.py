@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ckptio.backends.contract import Chunks
-from ckptio.backends.s3_client import Client, Fault, discard, network
+from ckptio.backends.s3_client import Client, discard
+from ckptio.backends.s3_faults import Fault, network
 from ckptio.errors import NotFoundError
 
 # A socket's timeout covers one whole send, so this is the least progress that counts on a slow link.

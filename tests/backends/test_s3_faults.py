@@ -66,6 +66,16 @@ def test_every_operation_rides_out_a_fault(backend, proxy, fault):
     assert backend.list() == []
 
 
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(400, "ThrottlingException"), (400, "KMS.ThrottlingException"), (200, "ServiceUnavailable"), (522, "")],
+)
+def test_throttling_is_ridden_out_whatever_its_status(backend, proxy, status, code):
+    rule = proxy.inject(error(status, code), times=1)
+    assert backend.list() == []
+    assert rule.hits == 1
+
+
 @pytest.mark.parametrize("fault", ["short body", "reset body"])
 def test_a_refusal_that_is_cut_short_is_asked_for_again(backend, proxy, fault):
     proxy.inject(PASSING_FAULTS[fault], times=1)
@@ -227,6 +237,20 @@ def test_a_rival_that_commits_between_the_look_and_the_write_wins(backend, proxy
     assert not backend.create("commit", b"mine")
     assert backend.get("commit", 9) == b"theirs"
     assert backend.caveats() == []
+
+
+def test_a_store_that_honours_the_condition_gets_one_request_for_a_file(backend, proxy):
+    assert backend.create("first", b"x")
+    proxy.requests.clear()
+    assert backend.create("commit", b"mine")
+    assert [(method, headers["If-None-Match"]) for method, _, headers in proxy.requests] == [("PUT", "*")]
+    assert not backend.create("commit", b"theirs")
+    proxy.inject(faults.lose_reply, times=1)
+    assert backend.create("next", b"mine")
+    proxy.inject(error(501, "NotImplemented"), where=lambda exchange: "If-None-Match" in exchange.headers)
+    with pytest.raises(StorageError, match="NotImplemented"):
+        backend.create("commit", b"theirs")
+    assert backend.get("commit", 9) == b"mine"
 
 
 @pytest.mark.parametrize("habit", ["ignores", "refuses"])

@@ -1,9 +1,12 @@
 """The S3 backend sends its own requests, and must honour everything that s3fs would."""
 
+import base64
 import json
 import logging
+import socket
 import ssl
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
@@ -53,7 +56,10 @@ def https(minio, s3_url, tmp_path, monkeypatch):
     """A TLS endpoint whose private CA is in ca.pem."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    authority.issue_cert("client").private_key_and_cert_chain_pem.write_to_path(tmp_path / "client.pem")
+    client = authority.issue_cert("client")
+    client.private_key_and_cert_chain_pem.write_to_path(tmp_path / "client.pem")
+    client.cert_chain_pems[0].write_to_path(tmp_path / "client.crt")
+    client.private_key_pem.write_to_path(tmp_path / "client.key")
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.configure_trust(context)
@@ -95,7 +101,23 @@ def test_tls_with_a_client_certificate(s3_url, https, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
     with pytest.raises(StorageError):
         open_backend(s3_url, timeout=0.3).list()
-    round_trip(open_backend(s3_url, {"config_kwargs": {"client_cert": str(tmp_path / "client.pem")}}))
+    for files in (str(tmp_path / "client.pem"), [str(tmp_path / "client.crt"), str(tmp_path / "client.key")]):
+        round_trip(open_backend(s3_url, {"config_kwargs": {"client_cert": files}}))
+
+
+@pytest.mark.parametrize("keepalive", [False, True])
+def test_a_small_body_is_not_held_back(s3_url, monkeypatch, keepalive):
+    """Nagle's algorithm and the server's delayed acknowledgement would add 40 ms to each small PUT."""
+    seen, connect = [], socket.socket.connect
+
+    def note(sock, address):
+        options = [(socket.IPPROTO_TCP, socket.TCP_NODELAY), (socket.SOL_SOCKET, socket.SO_KEEPALIVE)]
+        seen.append([bool(sock.getsockopt(*option)) for option in options])
+        connect(sock, address)
+
+    monkeypatch.setattr(socket.socket, "connect", note)
+    put(open_backend(s3_url, {"config_kwargs": {"tcp_keepalive": keepalive}}), "data", b"x")
+    assert seen == [[True, keepalive]]
 
 
 @pytest.mark.parametrize("way", ["environment", "options"])
@@ -184,15 +206,68 @@ def test_it_follows_a_bucket_to_its_region(s3_url, proxy, first):
     assert rule.hits == 1
 
 
-def test_an_express_bucket_is_signed_with_its_session(proxy):
+@pytest.mark.parametrize(
+    "moved",
+    [error(301, "PermanentRedirect"), error(400, "IllegalLocationConstraintException")],
+    ids=["301", "opt-in region"],
+)
+def test_it_asks_for_the_region_that_a_redirect_does_not_name(s3_url, proxy, moved):
+    proxy.inject(reply(403, headers={"x-amz-bucket-region": "af-south-1"}), method="HEAD")
+    rule = proxy.inject(moved, where=lambda exchange: "/af-south-1/" not in exchange.headers["Authorization"])
+    round_trip(open_backend(s3_url))
+    assert rule.hits == 1
+
+
+def test_a_redirect_to_nowhere_is_an_error(s3_url, proxy):
+    proxy.inject(reply(302))
+    with pytest.raises(StorageError, match=r"HTTP 302.*Check the endpoint"):
+        open_backend(s3_url).list()
+    assert [method for method, _, _ in proxy.requests] == ["GET", "HEAD"]
+
+
+@pytest.fixture
+def express(proxy):
+    """The URL of a directory bucket. Only its session is served."""
     session = (
         b"<CreateSessionResult><Credentials><AccessKeyId>express</AccessKeyId><SecretAccessKey>s</SecretAccessKey>"
         b"<SessionToken>t</SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration></Credentials>"
         b"</CreateSessionResult>"
     )
     proxy.inject(reply(200, session), where=lambda exchange: exchange.path.endswith("?session"))
+    return "s3://fast--use1-az4--x-s3/run"
+
+
+def test_an_express_bucket_gets_a_crc_and_no_md5(express, proxy):
+    proxy.inject(error(501, "NotImplemented"), where=lambda exchange: "Content-MD5" in exchange.headers)
+    proxy.inject(error(404, "NoSuchKey"), times=1, method="GET")
+    proxy.inject(reply(200, headers={"ETag": '"e"'}), times=2, method="PUT")
+    proxy.inject(error(412, "PreconditionFailed"))
+    backend = open_backend(express, {"s3_additional_kwargs": {"ChecksumAlgorithm": "CRC32"}})
+    put(backend, "data", DATA)
+    assert backend.create("commit", b"x")
+    crcs = [base64.b64encode(zlib.crc32(data).to_bytes(4)).decode() for data in (DATA, b"x", b"x")]
+    assert [sent["x-amz-checksum-crc32"] for method, _, sent in proxy.requests if method == "PUT"] == crcs
+
+
+def test_an_express_bucket_is_asked_for_the_uploads_of_a_folder(express, proxy):
+    listing = (
+        b"<ListBucketResult><Contents><Key>run/a/.ckptio-uploading.big</Key></Contents></ListBucketResult>"
+    )
+    found = "".join(
+        f"<Upload><Key>run/a/{name}</Key><UploadId>1</UploadId></Upload>" for name in ("big", "b/c")
+    )
+    uploads = f"<ListMultipartUploadsResult>{found}</ListMultipartUploadsResult>".encode()
+    proxy.inject(reply(200, listing), where=lambda exchange: "list-type" in exchange.path)
+    proxy.inject(reply(200, uploads), where=lambda exchange: exchange.path.endswith("prefix=run%2Fa%2F"))
+    proxy.inject(reply(204), method="DELETE")
+    open_backend(express).delete_folder("a")
+    deleted = [path.partition("/run/")[2] for method, path, _ in proxy.requests if method == "DELETE"]
+    assert deleted == ["a/big?uploadId=1", "a/.ckptio-uploading.big"]
+
+
+def test_an_express_bucket_is_signed_with_its_session(express, proxy):
     proxy.inject(reply(200, b"x"))
-    assert open_backend("s3://fast--use1-az4--x-s3/run").get("data", 9) == b"x"
+    assert open_backend(express).get("data", 9) == b"x"
     headers = proxy.requests[-1][2]
     assert "Credential=express/" in headers["Authorization"]
     assert headers["x-amz-s3session-token"] == "t"
@@ -250,6 +325,18 @@ def test_credentials_are_refreshed_before_they_expire(
         (tmp_path / "keys").write_text(json.dumps({**keys, "Version": 1, "Expiration": soon}))
         put(backend, "data", b"x")
         assert proxy.requests[-1][2]["X-Amz-Security-Token"] == keys["SessionToken"]
+
+
+def test_an_upload_waits_for_the_source_of_its_credentials(s3_url, minio, no_keys, tmp_path, monkeypatch):
+    """An agent looks its credentials up at its first upload, when every rank of the job does."""
+    keys = {"Version": 1, "AccessKeyId": minio.key, "SecretAccessKey": minio.secret}
+    (tmp_path / "keys").write_text(json.dumps(keys))
+    (tmp_path / "source").write_text(f"cd {tmp_path}; mkdir failed && exit 1; cat keys")
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = sh {tmp_path}/source\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    put(open_backend(s3_url), "data", b"x")
+    assert (tmp_path / "failed").exists()
+    assert minio.keys(s3_url.split("/")[2]) == ["run/data"]
 
 
 def test_no_credentials(s3_url, no_keys):

@@ -1,0 +1,105 @@
+"""Why a request to S3 failed, and whether another try may succeed."""
+
+import http.client
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from xml.etree import ElementTree
+
+import urllib3
+from botocore import exceptions as boto
+
+# 520 to 524 come from Cloudflare, in front of R2.
+_PASSING_STATUSES = {408, 429, 500, 502, 503, 504, 509, *range(520, 525)}
+_PASSING_CODES = {
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "InternalError",
+    "KMS.KMSInternalException",
+    "KMS.ThrottlingException",
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestTimeout",
+    "ServiceUnavailable",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "XAmzContentSHA256Mismatch",
+}
+EXPIRED_CODES = {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"}
+_NETWORK_ERRORS = (
+    OSError,
+    http.client.HTTPException,
+    urllib3.exceptions.HTTPError,
+    boto.ConnectionError,
+    boto.HTTPClientError,
+)
+CHECK_KEYS = "Check the credentials: the AWS_* variables, the profile, or key and secret in storage_options."
+CHECK_ENDPOINT = "Check the endpoint and the network."
+_ADVICE = {
+    "AccessDenied": "The credentials need s3:ListBucket, s3:GetObject, s3:PutObject and s3:DeleteObject.",
+    "InvalidAccessKeyId": CHECK_KEYS,
+    "NoSuchBucket": "Create the bucket, or correct the URL.",
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+    "SignatureDoesNotMatch": CHECK_KEYS,
+    **dict.fromkeys(EXPIRED_CODES, "Renew the credentials."),
+}
+
+
+class Fault(Exception):
+    """One try that failed. `passing` says that another may succeed."""
+
+    def __init__(
+        self, text: str, *, passing: bool, advice: str = "", status: int = 0, code: str = ""
+    ) -> None:
+        super().__init__(text)
+        self.passing, self.advice, self.status, self.code = passing, advice, status, code
+
+    @property
+    def unsupported(self) -> bool:
+        return self.status == 501 or self.code == "NotImplemented"
+
+    @property
+    def redirected(self) -> bool:
+        """Whether the bucket is elsewhere. The code comes for a region that accounts must opt in to."""
+        return self.status in (301, 302, 307) or self.code == "IllegalLocationConstraintException"
+
+
+@contextmanager
+def network() -> Iterator[None]:
+    """Turn the errors of a connection into a `Fault`."""
+    try:
+        yield
+    except _NETWORK_ERRORS as error:
+        cause: BaseException = error
+        while cause.__context__ and not isinstance(cause, ssl.SSLError | Fault):
+            cause = cause.__context__
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            advice = (
+                "For a private CA, set AWS_CA_BUNDLE, or client_kwargs: {verify: FILE} in storage_options."
+            )
+            raise Fault(str(cause), passing=False, advice=advice) from None
+        cause = error if isinstance(cause, Fault) or not isinstance(cause, _NETWORK_ERRORS) else cause
+        raise Fault(f"{type(cause).__name__}: {cause}", passing=True, advice=CHECK_ENDPOINT) from None
+
+
+def parse(body: bytes) -> ElementTree.Element:
+    """An XML reply without its namespaces. What is not XML gives an element with no tag."""
+    try:
+        root = ElementTree.fromstring(body.lstrip())
+    except (ElementTree.ParseError, LookupError, ValueError):
+        return ElementTree.Element("")
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]
+    return root
+
+
+def refusal(status: int, reply: ElementTree.Element) -> Fault:
+    code = reply.findtext("Code", "")
+    passing = status in _PASSING_STATUSES or code in _PASSING_CODES or (status, code) == (409, "")
+    text = f"HTTP {status} {code}: {reply.findtext('Message', '')}"[:400].rstrip(": .")
+    advice = _ADVICE.get(code, "" if code else CHECK_ENDPOINT)
+    return Fault(text, passing=passing or code in EXPIRED_CODES, advice=advice, status=status, code=code)
