@@ -25,7 +25,7 @@ from ckptio.resume.restore import Restorer, announce
 from ckptio.resume.schedule import Due, Schedule
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
-from ckptio.store.retention import Policy
+from ckptio.store.policy import Policy
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
 from ckptio.tensors.background import Background
 from ckptio.tensors.commits import Commits

@@ -16,6 +16,7 @@ from ckptio.resume.saved import Saved
 from ckptio.store.catalog import CheckpointInfo, candidates
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.commit import Lineage
+from ckptio.store.policy import abandoning
 from ckptio.store.run import Run
 from ckptio.tensors import relay
 from ckptio.tensors.fill import Filling, Want
@@ -86,7 +87,9 @@ class Restorer:
                 note(error)
         info = self._finish(apply, CheckpointInfo.of(run.url, commit), source, started)
         later = [sequence for sequence in sequences if sequence > commit.sequence]
-        return Restored(info, Lineage(sequences[-1], (*commit.abandoned, *later)))
+        return Restored(
+            info, Lineage(sequences[-1], abandoning(commit.sequence, [*commit.abandoned, *later]))
+        )
 
     def restore_from(self, checkpoint: Checkpoint) -> Restored:
         """Restore what is no part of a run, and so has nothing to fall back to."""

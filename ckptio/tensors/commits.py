@@ -14,7 +14,7 @@ from ckptio.log import format_size, log
 from ckptio.store.catalog import CheckpointInfo, survey
 from ckptio.store.commit import Draft, Lineage, commit
 from ckptio.store.janitor import Janitor
-from ckptio.store.retention import Policy
+from ckptio.store.policy import Policy, abandoning_steps
 from ckptio.store.run import Run
 from ckptio.tensors.ranks import World
 from ckptio.tensors.worker import Worker
@@ -62,7 +62,8 @@ class Commits:
     def check_start(self, step: int) -> None:
         """On rank 0, before a save. A job that forgot to resume must not prune the real run."""
         if self._unresumed:
-            ahead = [found for found in survey(self._run)[0] if found.step >= step]
+            commits = survey(self._run)[0]
+            ahead = [found for found in commits if found.step >= step]
             if ahead:
                 log.warning(
                     "Saving step %d, though %s holds step %d and resume() was not called. The earlier "
@@ -70,7 +71,7 @@ class Commits:
                     *(step, self._run.url, ahead[-1].step),
                 )
                 self._policy = replace(self._policy, floor=self.lineage.head)
-            self.follow(Lineage(self.lineage.head, tuple(found.sequence for found in ahead)))
+            self.follow(Lineage(self.lineage.head, abandoning_steps(commits, step)))
         if self._must_look:
             self._must_look, self._looking = False, True
             self._tidy(Janitor.look)
