@@ -42,6 +42,10 @@ def _is_like(value: object, key: object, parameter: Tensor) -> bool:
     return isinstance(value, Tensor) and key != "step" and value.shape == parameter.shape and is_dense(value)
 
 
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else deepcopy(value)
+
+
 def _only_autograd_holds(parameter: Tensor) -> bool:
     if type(parameter) is not torch.nn.Parameter or not (parameter.is_cpu and parameter.requires_grad):
         return False
@@ -96,7 +100,7 @@ class OptimizerState:
         state = {}
         for position, parameter in zip(positions, self._parameters, strict=True):
             # The parts of a flat parameter share one step count, which must not come back as a tied tensor.
-            own = deepcopy if len(self._named[id(parameter)]) > 1 else as_it_is
+            own = _copy if len(self._named[id(parameter)]) > 1 else as_it_is
             for named in self._named[id(parameter)] if position in packed["state"] else ():
                 if not named.absent:
                     state[named.key] = {

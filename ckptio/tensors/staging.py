@@ -32,10 +32,15 @@ def _holders_of_a_new_tensor() -> tuple[int, int]:
     return _holders(torch.empty(1, device="cpu"))
 
 
-def owns_its_memory(tensor: Tensor, known_holders: int = 0) -> bool:
-    """Whether nothing else, such as a NumPy array or a DLPack capsule, can write to it behind torch's back."""
+def owns_its_memory(tensor: Tensor, known_holders: int = 0, views: Sequence[Tensor] = ()) -> bool:
+    """Whether nothing else, such as a NumPy array or a DLPack capsule, can write to it behind torch's back.
+
+    `views` are views of it that the caller knows of. Each holds both the tensor and its storage.
+    """
     of_storage, of_tensor = _holders_of_a_new_tensor()
-    return _holders(tensor) == (of_storage, of_tensor + known_holders)
+    if any(view._base is not tensor or _holders(view)[1] != of_tensor for view in views):
+        return False
+    return _holders(tensor) == (of_storage + len(views), of_tensor + known_holders + len(views))
 
 
 class Staging:
