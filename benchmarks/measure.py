@@ -5,7 +5,7 @@ import shutil
 import statistics
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -27,7 +27,9 @@ def scratch(parent=None):
 
 def files(path):
     path = Path(path)
-    return [path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()]
+    return (
+        [path] if path.is_file() else [Path(top, name) for top, _, names in os.walk(path) for name in names]
+    )
 
 
 def make_durable(path):
@@ -37,19 +39,23 @@ def make_durable(path):
         os.close(fd)
 
 
-def evict(path):
+def _opened(path):
     for file in files(path):
-        fd = os.open(file, os.O_RDONLY)
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-        os.close(fd)
+        # A running job's retention makes and deletes files of its own.
+        with suppress(FileNotFoundError), open(file, "rb", buffering=0) as stream:
+            yield stream
+
+
+def evict(path):
+    for stream in _opened(path):
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def warm(path):
     room = bytearray(4 << 20)
-    for file in files(path):
-        with open(file, "rb", buffering=0) as stream:
-            while stream.readinto(room):
-                pass
+    for stream in _opened(path):
+        while stream.readinto(room):
+            pass
 
 
 def client_cpu():
