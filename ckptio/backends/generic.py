@@ -22,7 +22,7 @@ from ckptio.errors import CheckpointError, ConfigError, NotFoundError, StorageEr
 T = TypeVar("T")
 
 _CHAIN = re.compile(r"::[\w+.-]+://")
-_NO_CACHES = {"skip_instance_cache": True, "use_listings_cache": False}
+_UNSHARED = {"skip_instance_cache": True}
 _STAGED = ".ckptio-staged."
 _MEMORY_LOCKS: dict[int, Any] = {}  # By process id. All memory:// instances share one store.
 
@@ -51,7 +51,9 @@ class GenericBackend(Backend):
             raise ConfigError(f"The URL {url} names no folder.")
         self._url, self._timeout, self._drivers = url, timeout, drivers
         try:
-            self._options = {**drivers[0]._get_kwargs_from_urls(url), **options, **_NO_CACHES}
+            self._options = {**drivers[0]._get_kwargs_from_urls(url), **options, **_UNSHARED}
+            # In a chain, a link's options go under its scheme.
+            self._options |= {scheme: {**options.get(scheme, {}), **_UNSHARED} for scheme in schemes[1:]}
             cut_short = drivers[0]._strip_protocol(url) == drivers[0]._strip_protocol(f"{url}/more")
         except ValueError:
             raise ConfigError(f"The {head}:// URL has a malformed host or port.") from None
@@ -166,6 +168,9 @@ class GenericBackend(Backend):
                 # Not `url_to_fs`, which would cut a name at "::".
                 fs, root = driver(**self._options), driver._strip_protocol(self._url)
                 root = "/" + root.lstrip("/") if self.in_process else root
+            for link in _links(fs):
+                # Not as an option: the SFTP driver hands all of those to its SSH client, which refuses.
+                link.dircache.use_listings_cache = False
         except TypeError as error:
             raise ConfigError(f"Wrong storage_options for {self.url}: {self._explain(error)}") from None
         except Exception as error:
@@ -190,8 +195,19 @@ class _Range:
         return taken
 
 
+def _links(fs: Any) -> list[Any]:
+    """A file system, and those that it wraps."""
+    return [fs, *_links(fs.fs)] if isinstance(getattr(fs, "fs", None), fsspec.AbstractFileSystem) else [fs]
+
+
+def _forget(fs: Any) -> None:
+    """Some drivers keep a cache whatever they are told, and a wrapper need not pass this call on."""
+    for link in _links(fs):
+        link.invalidate_cache()
+
+
 def _ls(fs: Any, folder: str) -> list[Item]:
-    fs.invalidate_cache()  # Some drivers keep a cache whatever they are told.
+    _forget(fs)
     names = ((entry["name"].rstrip("/"), entry["type"]) for entry in fs.ls(folder, detail=True))
     return [
         Item(posixpath.basename(name), kind == "directory")
@@ -212,7 +228,7 @@ def _list(fs: Any, folder: str) -> list[Item]:
 
 
 def _size(fs: Any, path: str) -> int:
-    fs.invalidate_cache()
+    _forget(fs)
     info = fs.info(path)
     if info["type"] == "directory":
         raise IsADirectoryError(path)
@@ -228,14 +244,10 @@ def _get(fs: Any, path: str, limit: int) -> bytes:
     return _read(fs, path, 0, min(limit, _size(fs, path)))
 
 
-def _is_object_store(fs: Any) -> bool:
-    """fsspec has no flag for it, but their drivers are the asynchronous ones. A wrapper holds `fs`."""
-    return _is_object_store(fs.fs) if "fs" in vars(fs) else bool(fs.async_impl)
-
-
 def _make_parent(fs: Any, path: str) -> None:
-    # Object stores have no folders to make; asked to, their drivers create the bucket.
-    if not _is_object_store(fs):
+    # Object stores have no folders to make; asked to, their drivers create the bucket. fsspec has no flag
+    # for an object store, but their drivers are the asynchronous ones.
+    if not _links(fs)[-1].async_impl:
         fs.makedirs(posixpath.dirname(path), exist_ok=True)
 
 

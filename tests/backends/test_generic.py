@@ -3,11 +3,14 @@ import threading
 
 import fsspec
 import pytest
+import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
+import ckptio
 from ckptio import ConfigError, StorageError
 from ckptio.backends import open_backend
 from ckptio.backends.testing import names, put
+from tests.backends.sftp import sftp_server
 
 
 def driver(**methods):
@@ -54,7 +57,7 @@ def test_a_dead_server_shows_no_password():
 
 
 def test_an_option_that_the_driver_lacks_is_a_config_error():
-    url = driver(__init__=lambda self, use_listings_cache: None)
+    url = driver(__init__=lambda self: None)
     with pytest.raises(ConfigError, match="colour"):
         open_backend(url, {"colour": "red"}).list()
 
@@ -65,3 +68,23 @@ def test_a_chained_url(tmp_path):
     assert backend.create("a/commit", b"x")
     assert names(backend, "a") == ["commit", "file"]
     assert (tmp_path / "run/a/file").read_bytes() == b"data"
+
+
+def test_the_inner_link_of_a_chain_has_no_cache(bucket_url, s3_url):
+    other, backend = open_backend(f"{s3_url}/inner"), open_backend(f"dir://inner::{bucket_url}")
+    for count in (1, 2):
+        other.create(f"commits/{count}", b"x")
+        assert len(backend.list("commits")) == count
+
+
+def test_a_run_on_sftp_saves_prunes_and_resumes(tmp_path):
+    with sftp_server() as (server, options):
+        url, settings = f"{server}{tmp_path}/run", {"storage_options": options, "keep_last": 1}
+        for step in range(2):
+            state = {"weights": torch.zeros(1000)}
+            with ckptio.Checkpointer(url, state, background=False, **settings) as checkpointer:
+                assert checkpointer.resume() == step
+                assert state["weights"].tolist() == [step] * 1000
+                state["weights"] += 1
+                checkpointer.save(step + 1)
+    assert [info.step for info in ckptio.list_checkpoints(tmp_path / "run")] == [2]
