@@ -1,13 +1,19 @@
 """One suite, every backend."""
 
 import sys
+import tomllib
 import uuid
 
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
+from ckptio.backends.registry import ENTRY_POINTS
 from ckptio.backends.testing import BackendSuite
+from tests.backends import vault
+from tests.support.manual import blocks
+
+PAGE = "docs/backends.md"
 
 
 class TestPosix(BackendSuite):
@@ -58,9 +64,19 @@ class TestGenericObjectStore(BackendSuite):
         return bucket_url
 
 
-class TestEntryPoint(BackendSuite):
-    @pytest.fixture
-    def url(self, tmp_path, install_backend):
-        install_backend("vault", "tests.backends.vault:VaultBackend")
-        yield f"vault://{tmp_path}/run"
-        assert "tests.backends.vault" in sys.modules
+def _suite_of_the_manual():
+    names = {"__name__": __name__}
+    (source,) = blocks(PAGE, "python")
+    exec(source, names)
+    return names["TestVault"]
+
+
+class TestEntryPoint(_suite_of_the_manual()):
+    """The manual's example, on a package with the manual's entry point."""
+
+    @pytest.fixture(autouse=True)
+    def package(self, install_backend, monkeypatch):
+        groups = tomllib.loads(blocks(PAGE, "toml")[0])["project"]["entry-points"]
+        ((scheme, target),) = groups[ENTRY_POINTS].items()
+        monkeypatch.setitem(sys.modules, target.partition(":")[0], vault)
+        install_backend(scheme, target)
