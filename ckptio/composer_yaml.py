@@ -22,6 +22,7 @@ _KEYS = {
     "load_path": "load_path",
     "load_weights_only": "load_weights_only",
 }
+NEEDED = {*_KEYS.values(), "run_name", "variables"}
 _FOUNDRY_INTERVAL = "1000ba"
 _TRAINER_TIME = re.compile(r"[0-9_.e+-]+(ep|tok|sp|dur|iter)")
 
@@ -35,7 +36,7 @@ def for_callback(document: "DictConfig", overridden: Mapping[str, Any]) -> dict[
         if option not in overridden and key in document.keys() and (value := document[key]) is not None  # noqa: SIM118
     }
     for option in options.keys() & {"url", "load_path"}:
-        if "{run_name}" in str(options[option]) and (name := document.get("run_name")) is not None:
+        if "{run_name}" in str(options[option]) and (name := document.get("run_name")) not in (None, ""):
             options[option] = options[option].replace("{run_name}", str(name))
     if "save_interval" not in overridden:
         interval = options.get("save_interval", _FOUNDRY_INTERVAL)

@@ -2,12 +2,12 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from difflib import get_close_matches
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 from ckptio import composer_yaml
@@ -17,7 +17,6 @@ from ckptio.store.run import DEFAULT_TIMEOUT
 from ckptio.store.writers import Writer, check_options, find_writer, writer_names
 
 SECTION = "checkpoint"
-_FILE_LIMIT = 1 << 20
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _TIME = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(ms|s|min|m|h|d)\s*")
 
@@ -52,7 +51,7 @@ class Config:
                 try:
                     checked[key] = _PARSERS[key](value)
                 except ValueError as error:
-                    shown = type(value).__name__ if key == "storage_options" else repr(value)[:100]
+                    shown = repr(value)[:100] if _may_show(key, value) else type(value).__name__
                     raise ConfigError(f"Bad value for {key!r}: got {shown}. {error}") from None
         if "url" not in checked:
             raise ConfigError("The option 'url' is missing: give the folder or bucket of the run.")
@@ -75,69 +74,64 @@ def read_yaml(
 
     Nothing else in the file is resolved, unless they refer to it.
     """
-    import yaml
-    from omegaconf import DictConfig, OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
+    from omegaconf import DictConfig
 
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            if os.fstat(file.fileno()).st_size > _FILE_LIMIT:
-                raise ConfigError(f"{path} is larger than the limit of 1 MiB for a YAML file.")
-            document = OmegaConf.load(file)
-            file.seek(0)
-            syntax = yaml.compose(file, yaml.SafeLoader)
-        keys = list(document) if isinstance(document, DictConfig) else []
-        if isinstance(document, DictConfig) and SECTION not in keys and composer_yaml.FOLDER in keys:
-            return composer(document, overridden or {})
-        if not isinstance(document, DictConfig) or SECTION not in keys:
-            near = get_close_matches(SECTION, [str(key) for key in keys], 1)
-            hint = f" Should {near[0]!r} be {SECTION!r}?" if near else ""
+    from ckptio import yaml_file
+
+    with yaml_file.opened(path, {SECTION, *composer_yaml.NEEDED}) as (document, syntax):
+        keys, nodes = [str(key) for key in document], yaml_file.children(syntax)
+        if SECTION in keys:
+            parent, places = document[SECTION], {"url": "url", "load_path": "load_path"}
+            if not isinstance(parent, DictConfig):
+                raise ConfigError(
+                    f"'{SECTION}:' in {path} should hold indented options, such as 'url: runs/first'."
+                )
+            options = {str(key): _plain(parent[key]) for key in parent if key not in (overridden or ())}
+            # YAML reads 0500 as 320, 1:30 as 90 and 1.000 as 1. The options' own parsers get what was typed.
+            for key, node in yaml_file.children(nodes.get(SECTION)).items():
+                if key in options and node.tag.endswith((":int", ":float")):
+                    options[key] = node.value
+        elif composer_yaml.FOLDER in keys:
+            parent, places = document, {"url": composer_yaml.FOLDER, "load_path": "load_path"}
+            options = composer(document, overridden or {})
+        else:
+            hint = "".join(f" Should {key!r} be {SECTION!r}?" for key in get_close_matches(SECTION, keys, 1))
+            if outer := [key for key, node in nodes.items() if SECTION in yaml_file.children(node)]:
+                hint = f" The one under {outer[0]!r} must move to the top level."
             raise ConfigError(f"{path} has no '{SECTION}:' section.{hint}")
-        section = document[SECTION]
-        if not isinstance(section, DictConfig):
-            raise ConfigError(
-                f"'{SECTION}:' in {path} should hold indented options, such as 'url: runs/first'."
-            )
-        options = {str(key): section[key] for key in section if key not in (overridden or ())}
-        # YAML reads 0500 as 320, 1:30 as 90 and 1.000 as 1. The options' own parsers get what was typed.
-        for key, node in _children(_children(syntax).get(SECTION)).items():
-            if key in options and node.tag.endswith((":int", ":float")):
-                options[key] = node.value
-        for key in options.keys() & {"url", "load_path"}:
-            _refuse_null_parts(path, section, key)
-        return {
-            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-            if OmegaConf.is_config(value)
-            else value
-            for key, value in options.items()
-        }
-    except yaml.MarkedYAMLError as error:
-        # Its own text may quote the line, and the line may hold a credential.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with plain spaces, not tabs or non-breaking ones." * (
-            str(error.problem).endswith(("cannot start any token", "not allowed in this context"))
+        # Runs whose names are not filled in would share one folder, and resume each other.
+        for option, key in places.items():
+            if option in options:
+                if part := yaml_file.blank_part(document, parent, key):
+                    raise ConfigError(f"{path}: {part} in {key!r} has no value. Give it one.")
+                names = () if composer is composer_yaml.for_callback else keys
+                _refuse_placeholders(f"{path}: {key!r}", str(options[option]), names)
+    return options
+
+
+def _refuse_placeholders(where: str, location: str, keys: Iterable[str]) -> None:
+    """A shell's or a trainer's placeholder would be taken for a folder's name."""
+    folders = location.rpartition("@")[2]  # A password may have any character in it.
+    if variable := re.search(r"\$([A-Z][A-Z_0-9]+)", folders):
+        raise ConfigError(
+            f"{where} has {variable[0]} in it, which only a shell fills in. Write ${{oc.env:{variable[1]}}}."
         )
-        raise ConfigError(f"{path}{line} is not valid YAML: {error.problem}.{hint}") from None
-    except OmegaConfBaseException as error:
-        key = f" at {error.full_key!r}" if error.full_key else ""
-        raise ConfigError(f"Cannot read {path}{key}: {str(error).splitlines()[0]}") from None
-    except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    for key in keys:
+        if f"{{{key}}}" in folders:
+            raise ConfigError(f"{where} has {{{key}}} in it, which nothing fills in. Write ${{{key}}}.")
 
 
-def _children(node: Any) -> dict[str, Any]:
-    pairs = node.value if getattr(node, "id", None) == "mapping" else ()
-    return {key.value: value for key, value in pairs if key.id == "scalar"}
+def _plain(value: Any) -> Any:
+    """Without OmegaConf's containers, which neither fsspec's drivers nor the agent take."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        return omegaconf.OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return value
 
 
-def _refuse_null_parts(path: str | os.PathLike[str], section: Any, key: str) -> None:
-    """OmegaConf writes an empty value into a string as "None", and runs at one URL resume each other."""
-    written = dict(section.items_ex(resolve=False))[key]
-    for part in re.findall(r"\$\{[^${}]+\}", written) if isinstance(written, str) else ():
-        section[key] = part
-        if part != written and f"{part}}}" not in written and section[key] is None:
-            raise ConfigError(f"{path}: {part} in '{SECTION}.{key}' has no value. Give it one.")
-    section[key] = written
+def _may_show(key: str, value: Any) -> bool:
+    """A value that is given in place of a location or its options may hold a credential."""
+    return key not in ("url", "load_path", "storage_options") or isinstance(value, Real)
 
 
 def _nearest(word: object, valid: Iterable[str]) -> str:
@@ -146,8 +140,10 @@ def _nearest(word: object, valid: Iterable[str]) -> str:
 
 
 def _location(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+    if not isinstance(value, str | os.PathLike):
         raise ValueError("Expected a path or a URL, as a string.")
+    if not os.fspath(value):
+        raise ValueError("It is empty. Give a path or a URL.")
     return os.fsdecode(value)
 
 
@@ -220,7 +216,7 @@ def _best(value: Any) -> Best:
 def _storage_options(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise ValueError("Expected a mapping of fsspec options, such as {endpoint_url: ...}.")
-    return dict(value)
+    return {key: _plain(item) for key, item in value.items()}
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {

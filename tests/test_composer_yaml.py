@@ -71,3 +71,18 @@ def test_what_only_the_callback_can_do_is_refused_but_for_the_commands(write, ke
 def test_a_folder_for_each_rank_is_refused(write):
     with pytest.raises(ckptio.ConfigError, match=r"cannot have \{rank\}"):
         read_yaml(write("save_folder: runs/{rank}\n"))
+
+
+@pytest.mark.parametrize(
+    "keys", ["size:\nsave_folder: runs/gpt-${size}", "run_name: ''\nsave_folder: runs/{run_name}"]
+)
+def test_a_gap_in_the_folder_is_refused(write, keys):
+    with pytest.raises(ckptio.ConfigError, match="has no"):
+        read_yaml(write(f"{keys}\n"))
+
+
+def test_what_is_meant_for_other_programs_is_passed_over(write):
+    file = write(
+        "command: echo ${file%.*}\nvariables: {run_name: gpt}\nsave_folder: runs/{run_name}\nload_path: base\n"
+    )
+    assert read_yaml(file) == {"url": "runs/gpt", "load_path": "base", "save_interval": "1000"}

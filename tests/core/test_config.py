@@ -1,9 +1,11 @@
 """Options, from keywords and from YAML files as people write them."""
 
+import json
 from datetime import timedelta
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import ckptio
 from ckptio.config import Config, read_yaml
@@ -55,8 +57,15 @@ def test_the_section_is_resolved_and_the_rest_is_ignored(file):
         YAML.replace("500", "0500"),
         YAML.replace("1h30m", "90 min"),
         YAML + "  load_path:\n",
+        YAML.replace(": 3\n", ":\t3\t# three\n"),
+        YAML + "betas: !!python/tuple [0.9, 0.95]\nmodel: !new:speech.Model {}\n",
+        YAML + "command: echo ${file%.*} ${{ github.sha }}\n",
+        YAML + f"classes: {list(range(11_000))}\n",
+        "lr: 1\nlr: 2\n" + YAML.replace("gpt-1b", "${size.name}") + "size: {name: gpt-1b}\n",
+        "other: [!tag x, &n gpt-1b]\n" + YAML.replace("gpt-1b", "*n"),
+        YAML.replace("${run_name}", "${run_name}${suffix}") + "suffix: ''\n",
     ],
-    ids=range(10),
+    ids=range(17),
 )
 def test_a_file_as_people_save_it_means_the_same(file, data):
     assert read(file, data) == read(file, YAML)
@@ -81,6 +90,15 @@ def test_a_file_as_people_save_it_means_the_same(file, data):
         ("checkpoint:", "checkpoints:", "Should 'checkpoints' be 'checkpoint'?"),
         ("${oc.env:RUNS}/", "${oc.env:NOT_SET_ANYWHERE}/", "NOT_SET_ANYWHERE"),
         ("gpt-1b", "", "has no value"),
+        ("gpt-1b", "''", "${run_name} in 'url' has no value"),
+        ("gpt-1b", "gpt-${job.size}\njob: {size: null}", "${job.size} in 'url' has no value"),
+        ("gpt-1b", "${run_name}-2", "Cannot read"),
+        ("gpt-1b", "!ref <name>", "line 1"),
+        ("${oc.env:RUNS}/", "$RUNS/", "Write ${oc.env:RUNS}"),
+        ("${oc.env:RUNS}/", "${RUNS}/", "write ${oc.env:RUNS}"),
+        ("${run_name}", "{run_name}", "Write ${run_name}"),
+        ('"${oc.env:RUNS}"', "${oc.env:RUNS}", "Put quotes"),
+        ("checkpoint:", "trainer:\n checkpoint:", "under 'trainer'"),
         ("  url", "\turl", "line 4"),
         ("  url: ${oc.env:RUNS}/${run_name}\n", "", "'url' is missing"),
     ],
@@ -96,7 +114,13 @@ def test_missing_huge_and_endless_files_are_refused(file):
     with pytest.raises(ckptio.ConfigError, match="No such file"):
         read_yaml(file)
     laughs = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}*a{n}]\n" for n in range(12))
-    for data in ("#" * (2 << 20), "a: " + "[" * 100_000, laughs + YAML, "- a list", b"\xff\x00\x80"):
+    for data in (
+        "#" * (2 << 20),
+        "a: " + "[" * 100_000,
+        laughs + YAML.replace("gpt-1b", "*a12"),
+        "- a list",
+        b"\xff\x00\x80",
+    ):
         with pytest.raises(ckptio.ConfigError):
             read(file, data)
 
@@ -118,9 +142,16 @@ def test_credentials_are_not_shown():
     assert "hunter2" not in repr(
         Config.of({"url": "s3://a:hunter2@b/c", "storage_options": {"secret": "hunter2"}})
     )
-    with pytest.raises(ckptio.ConfigError) as caught:
-        Config.of({"url": "a", "storage_options": "secret=hunter2"})
-    assert "hunter2" not in str(caught.value)
+    for wrong in ({"storage_options": "secret=hunter2"}, {"load_path": ["s3://a:hunter2@b/c"]}):
+        with pytest.raises(ckptio.ConfigError) as caught:
+            Config.of({"url": "a", **wrong})
+        assert "hunter2" not in str(caught.value)
+
+
+def test_a_section_that_hydra_composed_gives_plain_options():
+    section = OmegaConf.create({"url": "a", "storage_options": {"client_kwargs": {"region_name": "${url}"}}})
+    options = Config.of({**section}).storage_options
+    assert json.dumps(options) == '{"client_kwargs": {"region_name": "a"}}'
 
 
 def test_without_autoresume_a_used_url_is_refused(url):
