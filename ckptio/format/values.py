@@ -106,7 +106,7 @@ class Encoder:
             return ["timedelta", value.days, value.seconds, value.microseconds]
         self.refuse(
             name,
-            f"a {kind.__module__}.{kind.__qualname__} is not plain data, and checkpoints hold no code. Store "
+            f"the type {kind.__module__}.{kind.__qualname__} is not plain data, and checkpoints hold no code. Store "
             "its contents as dicts, lists, numbers, strings or tensors, or make it an entry of `state` with "
             "state_dict() and load_state_dict()",
         )
@@ -114,6 +114,11 @@ class Encoder:
     def array(self, value: np.ndarray[Any, Any], name: str) -> Any:
         if value.dtype.hasobject:
             self.refuse(name, "a NumPy array of objects holds code. Use a list, or a numeric dtype")
+        # Another library's dtype, such as ml_dtypes' bfloat16, would come back as raw bytes.
+        if value.dtype.isbuiltin == 2 or not value.dtype.itemsize:
+            self.refuse(
+                name, f"NumPy cannot describe its dtype {value.dtype}. Use a tensor, or another dtype"
+            )
         dtype = Encoder().encode(np.lib.format.dtype_to_descr(value.dtype), name)
         return ["array", dtype, ["list", *value.shape], text(value.tobytes())]
 

@@ -213,6 +213,7 @@ def _endless():
         (lambda: 0, "no code"),
         (namedtuple("Pair", "a b")(1, 2), "Pair"),
         (np.array([{}]), "array of objects"),
+        (np.void(b""), "dtype"),
         (defaultdict(lambda: 1), "factory"),
         (_endless(), "contains itself"),
         (torch.empty(2, device="meta"), "to_empty"),
@@ -223,6 +224,13 @@ def test_what_cannot_be_stored_is_refused_by_name(url, value, words):
     with pytest.raises(ckptio.CheckpointError, match=f"'extra/key.*{words}"):
         save(url, {"extra": {"key": value}})
     assert not list(url.glob("step-*"))
+
+
+def test_another_librarys_dtype_is_refused(url):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    for value in (np.ones(2, bfloat16), bfloat16(1)):
+        with pytest.raises(ckptio.CheckpointError, match=r"'extra'.*dtype bfloat16"):
+            save(url, {"extra": value})
 
 
 def test_saving_and_loading_leave_the_random_state_and_defaults_alone(url):
