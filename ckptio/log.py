@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ckptio.errors import sendable
@@ -18,7 +18,9 @@ class _Fallback(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(log.handlers) == 1 and not (log.propagate and logging.root.handlers):
-            sys.stderr.write(f"ckptio: {record.getMessage()}\n")
+            # A closed pipe or a full disk behind stderr must not fail the save that is being reported.
+            with suppress(OSError, ValueError, AttributeError):
+                sys.stderr.write(f"ckptio: {record.getMessage()}\n")
 
 
 def _as_unicode(record: logging.LogRecord) -> bool:
@@ -44,7 +46,7 @@ def format_size(size: float) -> str:
 @contextmanager
 def progress(what: str, total: int, show: bool = True) -> Iterator[Callable[[int], None]]:
     """Gives a function that counts bytes, from any thread. On a terminal, a bar appears after a second."""
-    if not (show and sys.stderr and sys.stderr.isatty()):
+    if not (show and _on_terminal()):
         yield lambda count: None
         return
     lock, started, done = threading.Lock(), time.monotonic(), 0
@@ -64,6 +66,14 @@ def progress(what: str, total: int, show: bool = True) -> Iterator[Callable[[int
     finally:
         if bar is not None:
             bar.stop()
+
+
+def _on_terminal() -> bool:
+    """Training scripts often replace stderr with a tee that has only `write` and `flush`."""
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):
+        return False
 
 
 def _bar(what: str, total: int) -> Any:

@@ -152,3 +152,18 @@ def test_import_goes_only_from_a_foreign_source_to_a_new_run(tmp_path, capsys):
         assert main(["import", *words]) != 0
         assert complaint in capsys.readouterr().err
     assert len(ckptio.list_checkpoints(url)) == 1
+
+
+def test_a_sound_source_that_cannot_be_read_says_how_it_was_saved(tmp_path):
+    for zipped in (True, False):
+        torch.save(
+            {"w": torch.ones(2)}, tmp_path / "a.pt", pickle_protocol=4, _use_new_zipfile_serialization=zipped
+        )
+        with pytest.raises(ckptio.CheckpointError, match="pickle_protocol above 3"):
+            ckptio.load(tmp_path / "a.pt")
+    writer = dcp.FileSystemWriter(
+        tmp_path / "dcp", serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS
+    )
+    dcp.save({"w": torch.ones(2)}, storage_writer=writer)
+    with pytest.raises(ckptio.CheckpointError, match="SAFETENSORS"):
+        ckptio.load(tmp_path / "dcp")

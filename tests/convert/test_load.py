@@ -127,6 +127,44 @@ def test_a_users_own_dict_continues_exactly(tmp_path, kind):
         assert_same(second[key].state_dict(), first[key].state_dict())
 
 
+@pytest.mark.parametrize("change", ["narrower", "wider", "integer steps", "saved by Adam"])
+def test_an_optimizer_goes_on_as_after_torchs_own_loading(tmp_path, change):
+    def build(kind=torch.optim.AdamW, dtype=torch.float32):
+        model = Net(1).to(dtype)
+        return {"model": model, "optimizer": kind(model.parameters(), weight_decay=0.5)}
+
+    first = build(
+        torch.optim.Adam if change == "saved by Adam" else torch.optim.AdamW,
+        torch.bfloat16 if change == "wider" else torch.float32,
+    )
+    train(*first.values(), 2)
+    saved = {key: value.state_dict() for key, value in first.items()}
+    if change == "integer steps":  # As before torch 1.12.
+        for values in saved["optimizer"]["state"].values():
+            values["step"] = 2
+    torch.save(saved, tmp_path / "old.pt")
+    ours, theirs = (build(dtype=torch.bfloat16 if change == "narrower" else torch.float32) for _ in range(2))
+    resume(tmp_path / "run", tmp_path / "old.pt", ours)
+    for key, value in theirs.items():
+        value.load_state_dict(saved[key])
+    for state in (ours, theirs):
+        train(*state.values(), 2)
+    for key in ours:
+        assert_same(ours[key].state_dict(), theirs[key].state_dict())
+
+
+def test_one_key_around_everything_is_looked_into(tmp_path):
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    first, second = trainer(1), trainer(2)
+    advance(first, 1)
+    weights, moments = get_state_dict(first["model"], first["optimizer"])
+    dcp.save({"app": {"model": weights, "optim": moments}}, checkpoint_id=tmp_path / "old")
+    resume(tmp_path / "run", tmp_path / "old", second)
+    assert_same(second["model"].state_dict(), first["model"].state_dict())
+    assert_same(second["optimizer"].state_dict()["state"], first["optimizer"].state_dict()["state"])
+
+
 def save_sharded(folder):
     from torch.distributed.checkpoint.state_dict import get_state_dict
 

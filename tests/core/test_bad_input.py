@@ -1,6 +1,8 @@
 """Wrong calls and damaged files get an error of the right class, which names the cause."""
 
+import logging
 import shutil
+import sys
 
 import pytest
 import torch
@@ -100,3 +102,32 @@ def test_a_step_copied_without_its_commit_is_no_new_run(saved, tmp_path):
     shutil.copytree(folder, tmp_path / "other" / folder.name)
     with pytest.raises(ckptio.CorruptError, match="has no commit"):
         ckptio.Checkpointer(tmp_path / "other", {})
+
+
+def test_what_is_given_in_place_of_a_run_is_named(saved, tmp_path):
+    with pytest.raises(ckptio.NotFoundError, match="folder above it, and step=5"):
+        ckptio.load(next(saved.glob("step-*")))
+    (tmp_path / "run.yaml").write_text(f"checkpoint: {{url: {saved}}}")
+    with pytest.raises(ckptio.ConfigError, match="is a YAML file"):
+        ckptio.load(tmp_path / "run.yaml")
+
+
+def test_a_part_of_an_entry_is_not_loaded_against_the_callers_word(saved):
+    state = {"b": {"c": torch.zeros(2)}}
+    with pytest.raises(ckptio.ConfigError, match="'b/c' cannot be skipped"):
+        ckptio.load(saved, state, skip=["b/c"])
+    assert not state["b"]["c"].any()
+
+
+class FullTee:
+    def write(self, text):
+        raise OSError("No space left on device")
+
+
+@pytest.mark.parametrize("stderr", [FullTee(), None], ids=["full tee", "none"])
+def test_a_stderr_that_fails_stops_no_save_or_resume(url, monkeypatch, stderr):
+    monkeypatch.setattr(logging.getLogger("ckptio"), "propagate", False)  # As if logging were not set up.
+    monkeypatch.setattr(sys, "stderr", stderr)
+    with ckptio.Checkpointer(url, {"w": torch.ones(2)}, background=False) as checkpointer:
+        checkpointer.save(1)
+        assert checkpointer.resume() == 1

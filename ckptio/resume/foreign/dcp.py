@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ckptio.errors import CheckpointError
+from ckptio.errors import CheckpointError, CorruptError
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.records import METADATA_LIMIT
 from ckptio.format.regions import Shape
 from ckptio.resume.foreign.source import Extent, Source, Stored, Unreadable
-from ckptio.resume.foreign.torch_file import Archive, Refused
+from ckptio.resume.foreign.torch_file import ZIP, Archive, Refused
 from ckptio.store.threads import in_parallel
 from ckptio.tensors.flatten import DTYPE_NAMES
 
@@ -135,7 +135,13 @@ def _tensor(source: Source, name: str, item: dict[str, Any], places: dict[Any, _
 
 
 def _find(source: Source, place: _Place, dtype: str, shape: Shape) -> Extent | Tensor:
-    archive = Archive(source.open(*place))
+    file = source.open(*place)
+    if file.bytes_at(0, min(len(ZIP), file.size)) != ZIP:
+        raise CorruptError(
+            f"{source.run.where(place[0])} has no torch.save record at byte {place[1]}. It is damaged, or was "
+            "written with SerializationFormat.SAFETENSORS, which ckptio cannot read."
+        )
+    archive = Archive(file)
     with source.parsing(place[0], "DCP data file"):
         shard = archive.value
         if type(shard) is not Tensor or (DTYPE_NAMES[shard.dtype], shard.shape) != (dtype, shape):

@@ -1,5 +1,6 @@
 """Tell what a URL holds, by the names in a folder or the first bytes of a file."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,17 +70,12 @@ def _read_folder(source: Source, files: list[str], everything: Sequence[str]) ->
     indexes = [name for name in files if name.endswith(".safetensors.index.json")]
     parts = [name for name in files if name.endswith(".safetensors")]
     if parts and not indexes:
-        for shard in filter(None, map(safetensors.SHARD.fullmatch, parts)):
-            count = int(shard[3])
-            if (
-                sum(
-                    name.startswith(shard[1]) and name.endswith(f"-of-{shard[3]}.safetensors")
-                    for name in parts
-                )
-                < count
-            ):
+        shards = list(filter(None, map(safetensors.SHARD.fullmatch, parts)))
+        present = Counter(shard.group(1, 3) for shard in shards)
+        for shard in shards:
+            if present[shard.group(1, 3)] < int(shard[3]):
                 raise CorruptError(
-                    f"{source.url} has only some of the {count} shards that {shard[0]} is one of."
+                    f"{source.url} has only some of the {int(shard[3])} shards that {shard[0]} is one of."
                 )
         return _read_parts(source, parts)
     choices = indexes or [name for name in files if name.endswith(_TORCH_SUFFIXES)]
@@ -87,6 +83,10 @@ def _read_folder(source: Source, files: list[str], everything: Sequence[str]) ->
         return _read_file(source, choices[0])
     if choices:
         raise ConfigError(f"{source.url} holds {listed(map(repr, choices))}. Give the URL of one of them.")
+    if attempt := names.parse_attempt(source.url.rpartition("/")[2]):
+        raise NotFoundError(
+            f"{source.url} is only a part of a ckptio run. Give the folder above it, and step={attempt.step}."
+        )
     raise NotFoundError(
         f"{source.url} holds no checkpoint: it is not a ckptio run, {FORMATS}. It has "
         f"{listed(map(repr, sorted(everything)))}."
@@ -130,6 +130,8 @@ def _parse(source: Source, path: str) -> Any:
     where = source.run.where(path)
     if head.startswith(b"version https://git-lfs"):
         raise CorruptError(f"{where} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if path.lower().endswith((".yaml", ".yml")):
+        raise ConfigError(f"{where} is a YAML file. Give the run's URL, which is the `url` in that file.")
     raise CorruptError(
         f"{where} is {'neither a torch.save file nor a safetensors file' if head else 'empty'}."
     )

@@ -10,7 +10,7 @@ from ckptio.format.names import entry_key, entry_name
 from ckptio.log import log
 from ckptio.resume import objects
 from ckptio.resume.entries import RANDOM, Entry, State, is_skipped
-from ckptio.resume.foreign.optimizer import fit_optimizer, is_optimizer
+from ckptio.resume.foreign.optimizer import adopt, fit_optimizer, is_optimizer
 from ckptio.resume.foreign.source import Stored, Unreadable
 from ckptio.resume.foreign.view import WEIGHTS, Item, View, is_weights, open_reader, values_of
 from ckptio.resume.foreign.weights import Rename, choose_names, fit_weights
@@ -35,18 +35,9 @@ class Fitting:
         ]
         self._entries = [entry for entry in (*state.entries, *tensors) if entry.name != RANDOM]
         self._modules, self._known = state.modules(loading=True)
-        self._values = values_of(self._origin)
-        modules = [entry for entry in self._entries if entry.kind == "module"]
-        if modules and is_weights(self._values) and not any(e.path[0] in self._values for e in modules):
-            self._values = {WEIGHTS: self._values}
-        elif (
-            list(self._values) == [WEIGHTS]
-            and not modules
-            and WEIGHTS not in (e.path[0] for e in self._entries)
-        ):
-            # An import has put them there, and `state` names the tensors one by one.
-            self._values = self._values[WEIGHTS] if is_weights(self._values[WEIGHTS]) else self._values
+        self._values = self._level(values_of(self._origin))
         self._renames: list[Rename] = []
+        self._optimizers: list[Any] = []
         self._kept: list[str] = []
         self._converted = 0
 
@@ -78,10 +69,27 @@ class Fitting:
 
         def apply() -> None:
             restore()
+            for optimizer in self._optimizers:
+                adopt(optimizer)
             if saved.rank == 0 and self._everything:
                 self._tell(taken, places, sorted(untouched - {RANDOM}))
 
         return apply
+
+    def _level(self, values: dict[Any, Any]) -> dict[Any, Any]:
+        """Add or remove one level of the source, so that its keys stand for the keys of `state`."""
+        keys = {entry.path[0] for entry in self._entries}
+        modules = {entry.path[0] for entry in self._entries if entry.kind == "module"}
+        if modules and is_weights(values) and not modules & values.keys():
+            return {WEIGHTS: values}
+        if len(values) == 1 and not keys & values.keys():
+            ((key, inner),) = values.items()
+            if is_weights(inner):
+                # An import has put them there, and `state` names the tensors one by one.
+                return inner if key == WEIGHTS and not modules else values
+            if isinstance(inner, dict) and keys & inner.keys() and not is_optimizer(inner):
+                return inner  # As with the one `Stateful` of DCP's tutorial.
+        return values
 
     def _skipped(self, name: str) -> bool:
         """A pattern counts for a foreign source alone, so a restart of the same script restores everything."""
@@ -149,6 +157,7 @@ class Fitting:
                 saved.problems.append(f"{name!r} is an optimizer here, but not there")
                 return _ABSENT
             state = OptimizerState(entry.value, name, self._known)
+            self._optimizers.append(entry.value)
             return fit_optimizer(saved, value, state, entry.value, self._renames) or _ABSENT
         access = objects.accessors(entry.value)
         return _like(access[0]() if access else entry.value, value)

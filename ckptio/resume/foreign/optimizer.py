@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ckptio.resume.foreign.source import Stored
@@ -84,6 +85,33 @@ def fit_optimizer(
         )
     kind = stored.get("type", family(local(optimizer)))
     return {**stored, "state": named, "param_groups": Inline(settings), "type": kind}
+
+
+def adopt(optimizer: Optimizer) -> None:
+    """Do to restored state what torch's `load_state_dict` does, as the source may be older or of another precision.
+
+    torch's own algorithms can step only with moments of the parameter's dtype, and with a tensor as the count.
+    """
+    optimizer = local(optimizer)
+    if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
+        return  # Its own loading code has seen the state.
+    if family(optimizer) != Optimizer.__name__:
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            values = optimizer.state.get(parameter, {})
+            for key, value in values.items():
+                if key != "step" and _is_moment(value, parameter):
+                    values[key] = value.to(parameter.dtype)
+    optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+
+
+def _is_moment(value: object, parameter: Tensor) -> bool:
+    """Scalars, such as NAdam's product of momenta, keep their precision."""
+    return (
+        isinstance(value, Tensor)
+        and value.is_floating_point()
+        and parameter.is_floating_point()
+        and value.ndim == parameter.ndim
+    )
 
 
 def _is_list(value: Any) -> bool:

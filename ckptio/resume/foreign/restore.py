@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ckptio.errors import NotFoundError
+from ckptio.errors import ConfigError, NotFoundError
 from ckptio.resume.entries import State
 from ckptio.resume.foreign.detect import open_foreign
 from ckptio.resume.foreign.fit import Fitting
@@ -40,6 +40,13 @@ def restore_any(restorer: Restorer, url: str, options: Any, step: int | None) ->
 def plan_state(saved: Saved, state: State, skip: Collection[str], everything: bool) -> Callable[[], None]:
     if saved.checkpoint.commit.imported:
         return Fitting(saved, state, skip, everything).plan()
+    if not everything:  # A resume passes over such a name, which may be meant for its `load_path`.
+        for entry in state.entries:
+            if inside := [name for name in skip if name.startswith(f"{entry.name}/") and "*" not in name]:
+                raise ConfigError(
+                    f"{min(inside)!r} cannot be skipped: from a ckptio run, {entry.name!r} loads whole or not at all. "
+                    f"To leave out a part, load what `ckptio export --key {entry.name}` writes."
+                )
     return state.plan_restore(saved, skip, everything)
 
 

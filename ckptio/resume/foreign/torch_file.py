@@ -48,13 +48,7 @@ class Archive:
             try:
                 self.value = self._load()
             except pickle.UnpicklingError as error:
-                if not (found := _GLOBAL.search(str(error))) and "must be imported" not in str(error):
-                    raise ValueError(str(error).rpartition("WeightsUnpickler error: ")[2].strip()) from None
-                raise Refused(
-                    f"{file.source.run.where(file.path)} holds {repr(found[1][:200]) if found else 'an object'}, "
-                    "which torch.load(weights_only=True) refuses, since loading it could run code. If you trust "
-                    "it, load it in Python and save its tensors and plain values alone."
-                ) from None
+                raise _explain(str(error), file.source.run.where(file.path)) from None
 
     def _load(self) -> Any:
         if self._file.bytes_at(0, 4) != ZIP:
@@ -154,6 +148,22 @@ class Archive:
 
         with source.parsing(self._file.path, _WHAT):
             return _map(self.value, stand_in)
+
+
+def _explain(complaint: str, where: str) -> Exception:
+    """Tell a pickle that torch's restricted unpickler refuses from one that is damaged."""
+    if (found := _GLOBAL.search(complaint)) or "must be imported" in complaint:
+        return Refused(
+            f"{where} holds {repr(found[1][:200]) if found else 'an object'}, which torch.load(weights_only=True) "
+            "refuses, since loading it could run code. If you trust it, load it in Python and save its tensors "
+            "and plain values alone."
+        )
+    if f"Unsupported operand {pickle.FRAME[0]}" in complaint:
+        return Refused(
+            f"{where} was saved with a pickle_protocol above 3, which torch.load(weights_only=True) cannot read. "
+            "If you trust it, load it in Python and save it with the default protocol."
+        )
+    return ValueError(complaint.rpartition("WeightsUnpickler error: ")[2].strip().partition("\n")[0])
 
 
 def read_torch(source: Source, path: str) -> Any:
