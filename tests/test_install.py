@@ -1,16 +1,15 @@
 """What a stranger gets: the wheel or a git URL, in a clean environment outside the checkout."""
 
+import shutil
 import subprocess
 import sys
 import tomllib
 import zipfile
-from pathlib import Path
 
 import pytest
 
-from tests.test_docs import blocks
+from tests.support.manual import ROOT, blocks
 
-ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
@@ -31,8 +30,8 @@ def wheel(tmp_path_factory):
 
 @pytest.fixture
 def install(tmp_path):
-    def with_pip(*requirements):
-        call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    def with_pip(*requirements, python=sys.executable):
+        call(python, "-m", "venv", "env", cwd=tmp_path)
         call("env/bin/python", "-m", "pip", "install", "--no-compile", *requirements, cwd=tmp_path)
         return tmp_path / "env/bin/python"
 
@@ -58,9 +57,17 @@ def test_a_git_url_installs(install, tmp_path):
     run_the_readme(install(f"git+{ROOT.as_uri()}"), tmp_path)
 
 
-def test_the_wheel_works_with_the_oldest_torch_that_it_allows(wheel, install, tmp_path):
+def oldest_python():
+    version = PROJECT["requires-python"].removeprefix(">=")
+    if sys.version.startswith(f"{version}."):
+        return sys.executable
+    return shutil.which(f"python{version}") or pytest.skip(f"python{version} is not on the PATH")
+
+
+def test_the_wheel_works_with_the_oldest_python_and_torch_that_it_allows(wheel, install, tmp_path):
     (torch,) = [found for found in PROJECT["dependencies"] if found.startswith("torch>=")]
-    python = install(wheel, torch.replace(">=", "=="), "pytest", "pytest-timeout", "hypothesis", "psutil")
+    tools = ("pytest", "pytest-timeout", "hypothesis", "psutil")
+    python = install(wheel, torch.replace(">=", "=="), *tools, python=oldest_python())
     run_the_readme(python, tmp_path)
     # That torch cannot run FSDP2 on a CPU, which rules out the matrix of layouts and one more test.
     files = [
