@@ -78,6 +78,8 @@ class Checkpointer:
         self._saver = Saver(run, world, writer, commits, background)
         self._schedule = Schedule(world.channel("schedule"), config.save_interval, config.memory_interval)
         self._pid, self._closed = os.getpid(), False
+        self._share = 0
+        """About how many bytes this rank will stage."""
         atexit.register(self._close_at_exit)
         self._prepare(delay=0.5)  # A resume usually comes next, and should have the machine to itself.
 
@@ -240,7 +242,8 @@ class Checkpointer:
     def _prepare(self, delay: float) -> None:
         if self._saver.background and not self._saver.background.lenders():
             with collector_paused(), suppress(CheckpointError):  # The save will say what is wrong.
-                self._saver.background.prepare(self._state().estimate(self._world.size), delay)
+                self._share = self._share or self._state().estimate(self._world.size)
+                self._saver.background.prepare(self._share, delay)
 
     def _dismiss_orphans(self) -> None:
         while self._orphans:

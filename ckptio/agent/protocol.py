@@ -62,6 +62,15 @@ class Handover(_Message):
     cargo: Cargo
     draft: Draft | None
     lineage: Lineage
+    ready: int | None = None
+    """If the rank is still copying, how far the buffer is complete."""
+
+
+class Advance(_Message):
+    """The buffer of a save is complete up to `ready`, or wholly."""
+
+    number: int
+    ready: int | None
 
 
 class Persist(_Message):
@@ -132,7 +141,7 @@ class Dismiss(_Message):
 
 
 Message = (
-    Hello | Ready | Reuse | Handover | Persist | Written | Done | Drop | Lost | Bye
+    Hello | Ready | Reuse | Handover | Advance | Persist | Written | Done | Drop | Lost | Bye
     | Inquire | Status | Borrow | Lent | Dismiss
 )  # fmt: skip
 

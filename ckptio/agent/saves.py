@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass, field
 
 from ckptio.agent.buffers import mapped
+from ckptio.errors import CoordinationError
 from ckptio.format.names import Attempt
 from ckptio.store.commit import Draft, Lineage
 from ckptio.store.run import Run
@@ -18,17 +19,46 @@ class Staged:
     def __init__(self, fd: int, size: int) -> None:
         self.fd, self.size = fd, size
         weakref.finalize(self, os.close, fd)
-        self._memory = mapped(fd, size)
+        self.memory = mapped(fd, size)
+
+
+class Arrival:
+    """A rank's stream in its buffer. The writing starts while the rank is still copying, and stays behind it."""
+
+    def __init__(self, staged: Staged, ready: int | None) -> None:
+        self.staged, self._ready = staged, ready
+        self._failure: str | None = None
+        self._changed = threading.Condition()
+
+    @property
+    def complete(self) -> bool:
+        return self._ready is None
+
+    def advance(self, ready: int | None) -> None:
+        with self._changed:
+            self._ready = ready
+            self._changed.notify_all()
+
+    def cut_off(self, reason: str) -> None:
+        """No more will come."""
+        with self._changed:
+            self._failure = reason
+            self._changed.notify_all()
 
     def view(self, start: int, stop: int, room: memoryview) -> memoryview:
-        return self._memory[start:stop]
+        with self._changed:  # The writer that calls this has the deadline.
+            while self._ready is not None and stop > self._ready:
+                if self._failure:
+                    raise CoordinationError(self._failure)
+                self._changed.wait()
+        return self.staged.memory[start:stop]
 
 
 @dataclass
 class Save:
     attempt: Attempt
     durable: bool
-    loads: dict[int, tuple[Cargo, Staged]] = field(default_factory=dict)
+    loads: dict[int, tuple[Cargo, Arrival]] = field(default_factory=dict)
     draft: Draft | None = None
     lineage: Lineage = field(default_factory=Lineage)
     digest: str | None = None
@@ -44,6 +74,10 @@ class Save:
                 sections = write_sections(run, str(self.attempt), loads, self._lendable)
                 self.digest = publish_manifest(run, str(self.attempt), node, sections)
             return self.digest
+
+    def cut_off(self, reason: str) -> None:
+        for _, arrival in self.loads.values():
+            arrival.cut_off(reason)
 
     def files(self, rank: int) -> dict[str, tuple[int, int]]:
         """The files that are one range of the rank's buffer, by path; or an incremental save's pieces."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from ckptio import errors
 from ckptio.agent import protocol as p
 from ckptio.agent.rescue import Rescue
-from ckptio.agent.saves import Save, Staged
+from ckptio.agent.saves import Arrival, Save, Staged
 from ckptio.store.run import Run
 
 
@@ -77,9 +77,11 @@ class Agent:
 
     def _drop(self, number: int, error: tuple[str, str]) -> None:
         with self._changed:
-            self._saves.pop(number, None)
+            dropped = self._saves.pop(number, None)
             self._queue = deque(save for save in self._queue if save.attempt.number != number)
         self._tell(p.Written(number, "", error))
+        if dropped:
+            dropped.cut_off(error[1])
 
     def _tell(self, message: p.Message) -> None:
         with self._changed:
@@ -92,7 +94,7 @@ class Agent:
         return bool(self._left) and not self._ranks
 
     def _is_whole(self, save: Save) -> bool:
-        return len(save.loads) == len(self._setup.ranks)
+        return sum(arrival.complete for _, arrival in save.loads.values()) == len(self._setup.ranks)
 
     def _accept(self) -> None:
         listener = socket.socket(fileno=self._setup.listener)
@@ -127,6 +129,9 @@ class Agent:
             with self._changed:
                 del self._ranks[rank]
                 self._left[rank] = isinstance(message, p.Bye) and message.finished
+                for save in self._saves.values():
+                    if rank in save.loads:
+                        save.loads[rank][1].cut_off(f"Rank {rank} on {socket.gethostname()} has died.")
                 self._changed.notify_all()
             if not isinstance(message, p.Bye):
                 self._tell(p.Lost(rank))
@@ -134,7 +139,8 @@ class Agent:
     def _apply(self, rank: int, message: p.Message, fds: list[int]) -> None:
         match message:
             case p.Reuse(slot, gone) if (rank, slot) in self._slots:
-                self._saves.pop(self._slots[rank, slot][1], None)
+                if save := self._saves.pop(self._slots[rank, slot][1], None):
+                    save.cut_off("The save was given up.")
                 if gone:
                     del self._slots[rank, slot]
             case p.Handover(attempt=attempt, slot=slot):
@@ -146,10 +152,12 @@ class Agent:
                     staged = Staged(fds[0], message.size)
                 self._slots[rank, slot] = (staged, attempt.number)
                 save = self._saves.setdefault(attempt.number, Save(attempt, message.durable))
-                save.loads[rank] = (message.cargo, staged)
+                save.loads[rank] = (message.cargo, Arrival(staged, message.ready))
                 if message.draft:
                     save.draft, save.lineage = message.draft, message.lineage
                 self._enqueue(save)
+            case p.Advance(number, ready) if number in self._saves and rank in self._saves[number].loads:
+                self._saves[number].loads[rank][1].advance(ready)
             case p.Persist(number) if number in self._saves and not self._saves[number].durable:
                 self._saves[number].durable = True
                 self._enqueue(self._saves[number])
@@ -157,7 +165,7 @@ class Agent:
                 self._done = max(self._done, number)
 
     def _enqueue(self, save: Save) -> None:
-        if save.durable and self._is_whole(save):
+        if save.durable and len(save.loads) == len(self._setup.ranks):
             self._queue.append(save)
 
     def _serve_visitor(self, message: p.Message, connection: p.Connection) -> None:
@@ -178,7 +186,9 @@ class Agent:
                 with self._changed:
                     saves = [save for save in self._saves.values() if str(save.attempt) == attempt]
                     lent = [
-                        (load[1], save.files(rank)) for save in saves for rank, load in save.loads.items()
+                        (load[1].staged, save.files(rank))
+                        for save in saves
+                        for rank, load in save.loads.items()
                     ]
                 lent = lent[: p.MAX_DESCRIPTORS]
                 connection.send(p.Lent([(s.size, files) for s, files in lent]), [s.fd for s, _ in lent])

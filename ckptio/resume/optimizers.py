@@ -16,8 +16,8 @@ from ckptio.format.values import LEAF_TAGS, members
 from ckptio.resume.modules import Named, as_it_is
 from ckptio.resume.saved import Saved
 from ckptio.tensors.flatten import Flat, Inline, is_dense
+from ckptio.tensors.late import owns_its_memory, storage_id
 from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, replicated
-from ckptio.tensors.staging import owns_its_memory, storage_id
 
 # How a step is computed is the choice of the machine that resumes.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")

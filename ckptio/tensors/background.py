@@ -19,6 +19,7 @@ from ckptio.log import format_size, log
 from ckptio.store.write import Cargo
 from ckptio.tensors.commits import Commits, Pending
 from ckptio.tensors.flatten import Flat
+from ckptio.tensors.late import LateCopy
 from ckptio.tensors.ranks import World
 from ckptio.tensors.staging import Staging
 from ckptio.tensors.stream import Stream
@@ -38,6 +39,7 @@ class Background:
         self._held: dict[int, Pending] = {}
         """The last save in each buffer."""
         self._latest: Pending | None = None
+        self._late: LateCopy | None = None
         self._stop_preparing = threading.Event()
         self._hooks: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()
 
@@ -57,6 +59,12 @@ class Background:
     def pause(self) -> None:
         """Return once no thread is writing to a buffer."""
         self._stop_preparing.set()
+        self._await_copier()
+
+    def _await_copier(self) -> None:
+        if late := self._late:
+            self._late = None
+            late.hurry()
         self._copier.drain()
 
     def fit(self, what: str, size: int) -> None:
@@ -105,14 +113,19 @@ class Background:
         staged = threading.Event()
         failures: list[Exception] = []
 
-        def hand_over(copy_the_rest: Any) -> None:
+        def advance(ready: int) -> None:
+            self.client.send(p.Advance(save.attempt.number, ready if ready < stream.size else None))
+
+        def hand_over(late: LateCopy | None) -> None:
             try:
-                if copy_the_rest:
-                    copy_the_rest()
                 if not failures:
-                    self._hand_over(save, cargo, slot)
+                    self._hand_over(save, cargo, slot, late.start if late else None)
+                if late and not failures:
+                    late.run(self._world.timeout, advance)
             except Exception as error:
                 failures.append(error)
+            if late:
+                late.release()
             staged.set()
             if failures and not save.durable:
                 self._settle(save, failures[0])
@@ -143,20 +156,20 @@ class Background:
                     partial(self._commits.conclude, save, written, partial(self._settle, save))
                 )
             if late:
+                self._late = late
                 self._guard(flat.optimizers)
                 self._copier.submit(partial(hand_over, late))
             else:
                 hand_over(None)
 
-    def _hand_over(self, save: Pending, cargo: Cargo, slot: int) -> None:
+    def _hand_over(self, save: Pending, cargo: Cargo, slot: int, ready: int | None) -> None:
         buffer = self._staging.buffers[slot]
         buffer.shared = True
         if save.draft:
             save.draft.blocked = save.blocked
         size, lineage = len(buffer.memory), self._commits.lineage
-        self.client.send(
-            p.Handover(save.attempt, slot, size, save.durable, cargo, save.draft, lineage), [buffer.fd]
-        )
+        message = p.Handover(save.attempt, slot, size, save.durable, cargo, save.draft, lineage, ready)
+        self.client.send(message, [buffer.fd])
 
     def _settle(self, save: Pending, error: Exception | None) -> None:
         """Tell the agent that a save is not to be rescued, unless all that it lacks is a living rank."""
@@ -171,7 +184,7 @@ class Background:
 
         def before_step(*_: object) -> None:
             started = time.monotonic()
-            self._copier.drain()
+            self._await_copier()
             if self._latest and not self._latest.future.done():
                 self._latest.blocked += time.monotonic() - started
 
@@ -202,7 +215,7 @@ class Background:
 
     def drain(self) -> None:
         if self._held:
-            self._copier.drain()
+            self._await_copier()
         self._courier.drain()
 
     def close(self, finished: bool, wait: bool) -> None:

@@ -2,45 +2,20 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
 
 import torch
-from torch import Tensor
 
 from ckptio.agent.buffers import Buffer, address_of
 from ckptio.errors import StorageError
 from ckptio.log import format_size, log
 from ckptio.store.threads import in_parallel
-from ckptio.tensors.stream import Stream, as_tensor, copy_tensor
+from ckptio.tensors.copying import copy_tensor
+from ckptio.tensors.late import LateCopy, freeze, owns_its_memory, storage_id  # noqa: F401
+from ckptio.tensors.stream import Stream, as_tensor
 
 _TASK = 8 << 20
-_DEFER_FROM = 32 << 20
-
-
-def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def _holders(tensor: Tensor) -> tuple[int, int]:
-    return torch._C._storage_Use_Count(storage_id(tensor)), tensor._use_count()  # type: ignore[attr-defined]
-
-
-@cache
-def _holders_of_a_new_tensor() -> tuple[int, int]:
-    return _holders(torch.empty(1, device="cpu"))
-
-
-def owns_its_memory(tensor: Tensor, known_holders: int = 0, views: Sequence[Tensor] = ()) -> bool:
-    """Whether nothing else, such as a NumPy array or a DLPack capsule, can write to it behind torch's back.
-
-    `views` are views of it that the caller knows of. Each holds both the tensor and its storage.
-    """
-    of_storage, of_tensor = _holders_of_a_new_tensor()
-    if any(view._base is not tensor or _holders(view)[1] != of_tensor for view in views):
-        return False
-    return _holders(tensor) == (of_storage + len(views), of_tensor + known_holders + len(views))
 
 
 class Staging:
@@ -63,7 +38,7 @@ class Staging:
         for slot in range(slots):
             self._reserve(slot, size).populate(stop)
 
-    def copy(self, stream: Stream, slot: int, deferrable: Collection[int]) -> Callable[[], None] | None:
+    def copy(self, stream: Stream, slot: int, deferrable: Collection[int]) -> LateCopy | None:
         """Copy the stream into a buffer, but for what can safely wait. Returns what copies that."""
         buffer = self._reserve(slot, stream.size)
         buffer.populate()
@@ -77,51 +52,35 @@ class Staging:
                 self._sides[device] = torch.cuda.Stream(device)
             # The copies see all that training has queued so far, and hold up nothing that it queues later.
             self._sides[device].wait_stream(torch.cuda.current_stream(device))
-        late = _freeze(stream, deferrable)
+        late = freeze(stream, deferrable)
         items = range(len(stream.tensors))
-        self._copy(
-            stream, [item for item in items if item not in late] if late else items, memory, self._threads
-        )
+        self._copy(stream, [item for item in items if item not in late] if late else items, memory)
         if not late:
             return None
         # Keep the clones alone, and only for as long as the copy takes.
         nothing = torch.empty(0, device="cpu")
         stream.tensors = [late.get(item, nothing) for item in items]
-        waiting = list(late)
+        return LateCopy(stream, _ranges(stream, late), memory, self._threads)
 
-        def copy_the_rest() -> None:
-            try:
-                self._copy(stream, waiting, memory, max(self._threads // 2, 1))
-            finally:
-                stream.tensors.clear()
-
-        return copy_the_rest
-
-    def _copy(self, stream: Stream, items: Sequence[int], memory: memoryview, threads: int) -> None:
-        edges, ranges, sides = stream.edges, list[list[int]](), set()
+    def _copy(self, stream: Stream, items: Sequence[int], memory: memoryview) -> None:
+        others, sides = list[int](), set()
         try:
             for item in items:
-                start, stop = edges[item], edges[item + 1]
                 if not stream.addresses[item] and (side := self._sides.get(stream.tensors[item].device)):
                     sides.add(side)
                     tensor = stream.tensors[item].detach()
-                    with torch.cuda.device(side.device), torch.cuda.stream(side):
-                        copy_tensor(
-                            as_tensor(memory[start:stop], tensor.dtype).view(tensor.shape), tensor, True
-                        )
-                elif ranges and ranges[-1][1] == start:
-                    ranges[-1][1] = stop
+                    if room := memory[stream.edges[item] : stream.edges[item + 1]]:
+                        with torch.cuda.device(side.device), torch.cuda.stream(side):
+                            copy_tensor(as_tensor(room, tensor.dtype).view(tensor.shape), tensor, True)
                 else:
-                    ranges.append([start, stop])
-            tasks = [
-                (at, min(at + _TASK, stop)) for start, stop in ranges for at in range(start, stop, _TASK)
-            ]
+                    others.append(item)
+            tasks = _ranges(stream, others)
 
             def work(task: tuple[int, int]) -> None:
                 stream.view(*task, memory[task[0] : task[1]])
 
-            if threads > 1 and stream.size > _TASK:
-                in_parallel(work, tasks, threads, self._timeout, "Copying the state")
+            if self._threads > 1 and sum(stop - start for start, stop in tasks) > _TASK:
+                in_parallel(work, tasks, self._threads, self._timeout, "Copying the state")
             else:
                 for task in tasks:
                     work(task)
@@ -168,23 +127,12 @@ class Staging:
             self.buffers.pop().close(discard)
 
 
-def _freeze(stream: Stream, deferrable: Collection[int]) -> dict[int, Tensor]:
-    """Copy-on-write clones of the items that may be copied later.
-
-    If anything writes to such a tensor while its clone lives, by any route that torch has, torch first moves
-    the tensor to new memory. So the clone keeps the values of this moment, at the address that the stream
-    has noted. Once the clone is gone, a write costs nothing.
-    """
-    items = (
-        [at for at, tensor in enumerate(stream.tensors) if storage_id(tensor) in deferrable]
-        if deferrable
-        else []
-    )
-    clones = {}
-    if sum(stream.edges[item + 1] - stream.edges[item] for item in items) >= _DEFER_FROM:
-        for item in items:
-            with suppress(
-                RuntimeError
-            ):  # Shared, pinned or foreign memory cannot be cloned, and goes at once.
-                clones[item] = torch._lazy_clone(stream.tensors[item].detach())
-    return clones
+def _ranges(stream: Stream, items: Iterable[int]) -> list[tuple[int, int]]:
+    """The items' bytes, joined where they touch and cut into tasks of about one size."""
+    edges, runs = stream.edges, list[list[int]]()
+    for item in items:
+        if runs and runs[-1][1] == edges[item]:
+            runs[-1][1] = edges[item + 1]
+        else:
+            runs.append([edges[item], edges[item + 1]])
+    return [(at, min(at + _TASK, stop)) for start, stop in runs for at in range(start, stop, _TASK)]

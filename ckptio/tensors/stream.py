@@ -12,17 +12,11 @@ from torch import Tensor
 
 from ckptio.format.regions import flat_regions, slices, whole
 from ckptio.store.read import copy_bytes
+from ckptio.tensors.copying import copy_tensor
 
 # All of this process's memory, from address 1 on. Slicing it costs a tenth of what `Tensor.numpy()` does,
 # and works for every dtype. Whoever takes a slice must keep the tensor alive.
 _MEMORY = memoryview((ctypes.c_char * ((1 << 62) - 1)).from_address(1)).cast("B")
-
-_COPYABLE = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.complex32, torch.complex64, torch.complex128),
-}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def memory_at(address: int, size: int) -> memoryview:
@@ -38,15 +32,6 @@ def host_address(tensor: Tensor) -> int:
 
 def as_tensor(memory: memoryview, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8).view(dtype)
-
-
-def copy_tensor(into: Tensor, source: Tensor, non_blocking: bool = False) -> None:
-    """`copy_`, for every dtype: some have no kernels, and go as integers of their size."""
-    if into.dtype == source.dtype and into.dtype not in _COPYABLE:
-        integer = _INTEGERS[into.element_size()]
-        into, source = into.view(integer), source.view(integer)
-    with torch.inference_mode(into.is_inference()), torch.no_grad():
-        into.copy_(source, non_blocking=non_blocking)
 
 
 def _pairs(tensor: Tensor, start: int, room: memoryview) -> Iterator[tuple[Tensor, Tensor]]:

@@ -8,7 +8,6 @@ import socket
 import sys
 import threading
 import time
-import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -72,91 +71,6 @@ def test_no_save_is_dropped_and_collectives_are_undisturbed_whatever_the_launche
     run(2, _back_to_back, url, env=launcher)
     assert steps(url) == [1, 2, 4, 5, 6, 8]
     assert all(ckptio.load(url, step=step)["w"].eq(step).all() for step in steps(url))
-
-
-def _moments(optimizer):
-    return [state[key] for state in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
-
-
-def _meddle(url, fused):
-    """The late copy is held back until the user's code has run, which is the worst that timing could do."""
-    model = torch.nn.Linear(2100, 2100, bias=False)
-    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
-    model.weight.grad = torch.randn(2100, 2100)
-    optimizer.step()
-    (array, capsule) = aliases = [], []
-    deeds = {
-        "in place": lambda: [moment.zero_() for moment in _moments(optimizer)],
-        "through data": lambda: [
-            tensor.data.mul_(2).add_(1) for tensor in (model.weight, *_moments(optimizer))
-        ],
-        "foreach": lambda: torch._foreach_add_(_moments(optimizer), 2),
-        "through a view": lambda: _moments(optimizer)[0].view(-1)[5:].fill_(3),
-        "through numpy": lambda: _moments(optimizer)[1].numpy().fill(4),
-        "a step without hooks": lambda: type(optimizer).step.__wrapped__(optimizer),
-        "load_state_dict": lambda: optimizer.load_state_dict(
-            {
-                **optimizer.state_dict(),
-                "state": {0: {k: v + 1 for k, v in optimizer.state[model.weight].items()}},
-            }
-        ),
-        "an earlier array": lambda: array[0].fill(5),
-        "an earlier capsule": lambda: capsule[0].fill_(6),
-    }
-    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}, keep_last=1) as checkpointer:
-        copier, go, deferred = checkpointer._saver.background._copier, threading.Event(), []
-        checkpointer.resume()
-        submit = copier.submit
-        copier.submit = lambda job: (deferred.append(name), submit(lambda: (go.wait(), job())))
-        for step, (name, deed) in enumerate(deeds.items()):
-            if name == "an earlier array":
-                array.append(_moments(optimizer)[0].numpy())
-                capsule.append(torch.from_dlpack(_moments(optimizer)[1]))
-            expected = [tensor.detach().clone() for tensor in (model.weight, *_moments(optimizer))]
-            go.clear()
-            future = checkpointer.save(step)
-            deed()
-            go.set()
-            future.result()
-            found = ckptio.load(url)
-            moments = found["optimizer"]["state"]["weight"]
-            assert_same([found["model"]["weight"], moments["exp_avg"], moments["exp_avg_sq"]], expected, name)
-    return deferred, aliases and list(deeds)
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_nothing_that_follows_save_can_change_the_checkpoint(url, fused):
-    ((deferred, deeds),) = run(1, _meddle, url, fused)
-    assert (
-        deferred == deeds[:-2]
-    )  # The aliased moments go at once, and the weight alone is too small to wait.
-
-
-def _step_after_save(url):
-    model = torch.nn.Linear(2100, 2100, bias=False)
-    optimizer = torch.optim.Adam(model.parameters())
-    model.weight.grad = torch.ones(2100, 2100)
-    optimizer.step()
-    before = [moment.data_ptr() for moment in _moments(optimizer)]
-    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}) as checkpointer:
-        copier = checkpointer._saver.background._copier
-        submit = copier.submit
-        copier.submit = lambda job: submit(lambda: (time.sleep(0.2), job()))
-        checkpointer.save(1)
-        optimizer.step()
-    assert [moment.data_ptr() for moment in _moments(optimizer)] == before
-    assert not optimizer._optimizer_step_pre_hooks
-
-    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}) as checkpointer:
-        checkpointer.save(2).result()
-        replaced = weakref.ref(checkpointer.state.pop("optimizer"))
-        del optimizer
-        gc.collect()
-        assert replaced() is None
-
-
-def test_a_step_waits_for_the_late_copy_instead_of_moving_the_state(url):
-    run(1, _step_after_save, url)
 
 
 def _failing(url, then):

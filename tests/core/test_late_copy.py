@@ -1,0 +1,175 @@
+"""State that is copied after `save` has returned keeps the values of the call, or is never committed."""
+
+import gc
+import threading
+import time
+import weakref
+
+import pytest
+import torch
+
+import ckptio
+from ckptio.agent import protocol
+from ckptio.tensors.stream import Stream
+from tests.core.training import assert_same, die, eventually, rank, steps
+from tests.support.ranks import Died, outcomes, run
+
+
+def _moments(optimizer):
+    return [state[key] for state in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+
+
+def _meddle(url, fused):
+    """The late copy is held back until the user's code has run, which is the worst that timing could do."""
+    model = torch.nn.Linear(2100, 2100, bias=False)
+    optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+    model.weight.grad = torch.randn(2100, 2100)
+    optimizer.step()
+    (array, capsule) = aliases = [], []
+    deeds = {
+        "in place": lambda: [moment.zero_() for moment in _moments(optimizer)],
+        "through data": lambda: [
+            tensor.data.mul_(2).add_(1) for tensor in (model.weight, *_moments(optimizer))
+        ],
+        "foreach": lambda: torch._foreach_add_(_moments(optimizer), 2),
+        "through a view": lambda: _moments(optimizer)[0].view(-1)[5:].fill_(3),
+        "through numpy": lambda: _moments(optimizer)[1].numpy().fill(4),
+        "a step without hooks": lambda: type(optimizer).step.__wrapped__(optimizer),
+        "load_state_dict": lambda: optimizer.load_state_dict(
+            {
+                **optimizer.state_dict(),
+                "state": {0: {k: v + 1 for k, v in optimizer.state[model.weight].items()}},
+            }
+        ),
+        "an earlier array": lambda: array[0].fill(5),
+        "an earlier capsule": lambda: capsule[0].fill_(6),
+    }
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}, keep_last=1) as checkpointer:
+        copier, go, deferred = checkpointer._saver.background._copier, threading.Event(), []
+        checkpointer.resume()
+        submit = copier.submit
+        copier.submit = lambda job: (deferred.append(name), submit(lambda: (go.wait(), job())))
+        for step, (name, deed) in enumerate(deeds.items()):
+            if name == "an earlier array":
+                array.append(_moments(optimizer)[0].numpy())
+                capsule.append(torch.from_dlpack(_moments(optimizer)[1]))
+            expected = [tensor.detach().clone() for tensor in (model.weight, *_moments(optimizer))]
+            go.clear()
+            future = checkpointer.save(step)
+            deed()
+            go.set()
+            future.result()
+            found = ckptio.load(url)
+            moments = found["optimizer"]["state"]["weight"]
+            assert_same([found["model"]["weight"], moments["exp_avg"], moments["exp_avg_sq"]], expected, name)
+    return deferred, aliases and list(deeds)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_nothing_that_follows_save_can_change_the_checkpoint(url, fused):
+    ((deferred, deeds),) = run(1, _meddle, url, fused)
+    assert (
+        deferred == deeds[:-2]
+    )  # The aliased moments go at once, and the weight alone is too small to wait.
+
+
+def _step_after_save(url):
+    model = torch.nn.Linear(2100, 2100, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    model.weight.grad = torch.ones(2100, 2100)
+    optimizer.step()
+    before = [moment.data_ptr() for moment in _moments(optimizer)]
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}) as checkpointer:
+        copier = checkpointer._saver.background._copier
+        submit = copier.submit
+        copier.submit = lambda job: submit(lambda: (time.sleep(0.2), job()))
+        checkpointer.save(1)
+        optimizer.step()
+    assert [moment.data_ptr() for moment in _moments(optimizer)] == before
+    assert not optimizer._optimizer_step_pre_hooks
+
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}) as checkpointer:
+        checkpointer.save(2).result()
+        replaced = weakref.ref(checkpointer.state.pop("optimizer"))
+        del optimizer
+        gc.collect()
+        assert replaced() is None
+
+
+def test_a_step_waits_for_the_late_copy_instead_of_moving_the_state(url):
+    run(1, _step_after_save, url)
+
+
+def _trained():
+    """53 MB that differ between the ranks, and all may be copied late."""
+    torch.manual_seed(rank())
+    model = torch.nn.Linear(2100, 2100, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    model.weight.grad = torch.randn(2100, 2100)
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+def _interrupted(url, interruption, durable=True, **options):
+    """On the last rank, the second save's copy is interrupted once the agent has begun to write."""
+    state = _trained()
+    view, last = Stream.view, not torch.distributed.is_initialized() or rank() == 1
+
+    def interrupted(stream, start, stop, room):
+        if last and start >= 40 << 20 and threading.current_thread() is not threading.main_thread():
+            eventually(lambda: not durable or any(url.glob("step-00000002-*/*.data")))
+            interruption()
+        return view(stream, start, stop, room)
+
+    with ckptio.Checkpointer(url, state, **options) as checkpointer:
+        checkpointer.save(1).result()
+        state["optimizer"].step()
+        Stream.view = interrupted
+        error = checkpointer.save(2, durable=durable).exception()
+        Stream.view = view
+        if isinstance(error, ckptio.CoordinationError):
+            raise error
+        if error:
+            with pytest.raises(ckptio.CheckpointError):
+                checkpointer.wait()
+            checkpointer.save(3)
+    return error and str(error)
+
+
+def _check(url, steps_taken):
+    expected, found = _trained(), _trained()
+    for _ in range(steps_taken):
+        expected["optimizer"].step()
+    found["model"].weight.detach().zero_()
+    with ckptio.Checkpointer(url, found, background=False) as checkpointer:
+        step = checkpointer.resume()
+    assert_same(*({key: value.state_dict() for key, value in state.items()} for state in (found, expected)))
+    return step
+
+
+def _dawdle():
+    time.sleep(0.2)
+
+
+def _fail():
+    raise MemoryError("no room")
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "zstd"}])
+def test_the_agent_writes_behind_the_copy_and_never_overtakes_it(url, options):
+    assert run(1, _interrupted, url, _dawdle, **options) == [None]
+    assert run(1, _check, url, 1) == [2]
+
+
+def test_a_copy_that_fails_halfway_fails_that_save_alone(url):
+    assert all("no room" in error for error in run(2, _interrupted, url, _fail))
+    assert steps(url) == [1, 3]
+    assert run(2, _check, url, 1) == [3, 3]
+
+
+@pytest.mark.parametrize(("world", "durable"), [(1, True), (1, False), (2, True)])
+def test_a_save_whose_rank_dies_in_the_copy_is_not_rescued(url, world, durable):
+    *others, last = outcomes(world, _interrupted, url, die, durable, env={"CKPTIO_GRACE_SECONDS": 0})
+    assert last == Died(-9) and all(isinstance(error, ckptio.CoordinationError) for error in others)
+    eventually(lambda: not protocol.addresses(str(url)))
+    assert run(world, _check, url, 0) == [1] * world
