@@ -63,7 +63,7 @@ class Checkpoint:
     def __init__(self, run: Run, commit: Commit) -> None:
         self.run, self.commit = run, commit
         self._ranks: dict[int, RankData] = {}
-        self._writers: dict[tuple[int, Region], tuple[list[tuple[int, RankData, Region]], int]] = {}
+        self._writers: dict[tuple[int, Region], list[tuple[int, RankData, Region]]] = {}
 
     def __str__(self) -> str:
         return f"step {self.commit.step} at {self.run.url}"
@@ -135,21 +135,8 @@ class Checkpoint:
         """The pieces that make up a region of one copy of a tensor."""
         if 0 in region[1]:
             return []
-        known = self._writers.get((id(copy), region))
-        if known is None:
-            parts = [(rank, part) for rank, shard in copy.shards if (part := intersect(shard, region))]
-            if len(parts) > 1:
-                self.prefetch(rank for rank, _ in parts)
-            size = prod(region[1]) * ITEM_SIZE[copy.dtype]
-            known = self._writers[id(copy), region] = ([(r, self.rank(r), part) for r, part in parts], size)
-        writers, size = known
         tensor, found = self.tensors[name], []
-        if len(writers) == 1:  # The common case by the shortest way: one piece that is just this region.
-            rank, data, wanted = writers[0]
-            pieces = data.pieces.get(tensor, ())
-            if len(pieces) == 1 and pieces[0][1] == wanted == region and pieces[0][0] + size <= data.size:
-                return [Located(rank, pieces[0][0], region, region)]
-        for rank, data, wanted in writers:
+        for rank, data, wanted in self._writers_of(copy, region):
             for offset, piece in data.pieces.get(tensor, ()):
                 if (
                     len(piece[1]) != len(copy.shape)
@@ -163,6 +150,32 @@ class Checkpoint:
         if not (len(found) == 1 and found[0].part == region) and not tiles([f.part for f in found], region):
             raise CorruptError(f"The pieces of {name!r} in {self} do not add up to the tensor.")
         return found
+
+    def locate_whole(self, names: Iterable[str], copy: Copy, region: Region) -> tuple[int, list[int]] | None:
+        """A short way for many tensors whose region is one piece each, all of one rank: that, and the offsets."""
+        if type(self).locate is not Checkpoint.locate:
+            return None
+        writers = self._writers_of(copy, region)
+        if len(writers) != 1 or writers[0][2] != region:
+            return None
+        rank, data, _ = writers[0]
+        last = data.size - prod(region[1]) * ITEM_SIZE[copy.dtype]
+        offsets = []
+        for pieces in map(data.pieces.get, map(self.tensors.__getitem__, names)):
+            if not pieces or len(pieces) > 1 or pieces[0][1] != region or pieces[0][0] > last:
+                return None
+            offsets.append(pieces[0][0])
+        return rank, offsets
+
+    def _writers_of(self, copy: Copy, region: Region) -> list[tuple[int, RankData, Region]]:
+        """The ranks that wrote parts of a region, with those parts."""
+        writers = self._writers.get((id(copy), region))
+        if writers is None:
+            parts = [(rank, part) for rank, shard in copy.shards if (part := intersect(shard, region))]
+            if len(parts) > 1:
+                self.prefetch(rank for rank, _ in parts)
+            writers = self._writers[id(copy), region] = [(r, self.rank(r), part) for r, part in parts]
+        return writers
 
     def missing(self, path: str) -> CheckpointError:
         """The error for a file that is not there: damage, unless the whole checkpoint has been deleted."""
