@@ -159,7 +159,7 @@ class S3Backend(Backend):
                 raise StorageError(f"Cannot list {place}: the store cut the listing short and cannot go on.")
 
     def _put_once(self, path: str, data: bytes, headers: Mapping[str, str] | None = None) -> None:
-        self._client.read(self._client.send("PutObject", headers, data, Key=self._prefix + path))
+        self._client.store("PutObject", headers, data, Key=self._prefix + path)
 
     def _put_small(self, path: str, data: bytes) -> None:
         self._client.retrying(f"write {self.url}/{path}", partial(self._put_once, path, data))
@@ -180,23 +180,17 @@ class S3Backend(Backend):
         return True
 
     def _upload(self, path: str, operation: str, body: Upload, **params: Any) -> str:
-        """Send a file or a part of one, and give its ETag."""
-
         def once() -> str:
             # A digest costs a second run through the data, so it is sent only on demand. Buckets with
             # Object Lock demand it.
             digest = self._needs_md5 or self._client.signer().wants_checksums
             headers = self._client.digest(body) if digest else None
             try:
-                response = self._client.send(operation, headers, body, Key=self._prefix + path, **params)
+                return self._client.store(operation, headers, body, Key=self._prefix + path, **params)
             except Fault as fault:
                 if not digest and "content-md5" in str(fault).lower():
                     self._needs_md5 = fault.passing = True
                 raise
-            self._client.read(response)
-            if "ETag" not in response.headers:
-                raise Fault("a reply that is not S3's", passing=False, advice="Check the endpoint.")
-            return str(response.headers["ETag"])
 
         return self._client.retrying(f"write {self.url}/{path}", once)
 

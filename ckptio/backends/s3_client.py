@@ -61,7 +61,7 @@ class _Process:
 
 
 class Client:
-    """Requests to one bucket. `send` and `ask` make one try, and belong inside `retrying`."""
+    """Requests to one bucket. `send`, `ask` and `store` make one try, and belong inside `retrying`."""
 
     def __init__(self, options: Mapping[str, Any], bucket: str, timeout: float) -> None:
         self._options, self._bucket, self._timeout = options, bucket, timeout
@@ -187,14 +187,27 @@ class Client:
             return self._session(signer).send(prepared).raw
 
     def ask(self, operation: str, expected: str, **params: Any) -> ElementTree.Element:
-        """Send a request whose reply must be the XML document `expected`. Not every HTTP 200 is a success."""
+        """Send a request whose reply must be the XML document `expected`."""
         response = self.send(operation, **params)
-        reply = parse(self.read(response))
-        if reply.tag == "Error":
-            raise refusal(response.status, reply)
+        reply = self._reply(response)
         if reply.tag != expected:
             cut_short = not reply.tag and "html" not in response.headers.get("Content-Type", "")
             raise Fault("a reply that is not S3's", passing=cut_short, advice=CHECK_ENDPOINT)
+        return reply
+
+    def store(self, operation: str, headers: Mapping[str, str] | None, body: Any, **params: Any) -> str:
+        """Send a file or a part of one, and give the ETag that shows that a store has taken it."""
+        response = self.send(operation, headers, body, **params)
+        self._reply(response)
+        if "ETag" not in response.headers:
+            raise Fault("a reply that is not S3's", passing=False, advice=CHECK_ENDPOINT)
+        return str(response.headers["ETag"])
+
+    def _reply(self, response: Any) -> ElementTree.Element:
+        """Not every HTTP 200 is a success."""
+        reply = parse(self.read(response))
+        if reply.tag == "Error":
+            raise refusal(response.status, reply)
         return reply
 
     @staticmethod

@@ -253,13 +253,24 @@ def test_a_store_that_honours_the_condition_gets_one_request_for_a_file(backend,
     assert backend.get("commit", 9) == b"mine"
 
 
+def test_a_200_without_a_stored_file_is_no_commit(backend, proxy):
+    assert backend.create("first", b"x")
+    proxy.inject(error(200, "InternalError", headers={"ETag": '"e"'}), times=1)
+    assert backend.create("commit", b"mine")
+    assert backend.get("commit", 9) == b"mine"
+    proxy.inject(reply(200, b"<html>Log in</html>"))
+    with pytest.raises(StorageError, match="not S3's"):
+        backend.create("next", b"mine")
+
+
 @pytest.mark.parametrize("habit", ["ignores", "refuses"])
 def test_a_store_without_conditional_writes_still_keeps_its_files(backend, proxy, minio, habit):
     def ignore(exchange):
         body = b"".join(exchange.body())
         request = AWSRequest("PUT", minio.endpoint + exchange.path, data=body)
         S3SigV4Auth(Credentials(minio.key, minio.secret), "s3", "us-east-1").add_auth(request)
-        exchange.answer(s3_client.URLLib3Session().send(request.prepare()).status_code)
+        stored = s3_client.URLLib3Session().send(request.prepare())
+        exchange.answer(stored.status_code, headers={"ETag": stored.headers["ETag"]})
 
     fault = ignore if habit == "ignores" else error(501, "NotImplemented")
     proxy.inject(fault, where=lambda exchange: "If-None-Match" in exchange.headers)
