@@ -29,7 +29,7 @@ from ckptio.store.policy import Policy
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
 from ckptio.tensors.background import Background
 from ckptio.tensors.commits import Commits
-from ckptio.tensors.flatten import collector_paused
+from ckptio.tensors.flatten import Flat, collector_paused
 from ckptio.tensors.ranks import World, is_distributed
 from ckptio.tensors.saver import Saver
 from ckptio.tensors.start import WHAT, start
@@ -53,6 +53,10 @@ class Checkpointer:
         **options: Any,
     ) -> None:
         self.config = config = Config.of({"url": url, **options})
+        if config.url.lower().endswith((".yaml", ".yml")) and os.path.isfile(config.url):
+            raise ConfigError(
+                f"{config.url} is a file, not a run's folder. Use Checkpointer.from_yaml for it."
+            )
         self.state = state
         self.resumed: CheckpointInfo | None = None
         """What the last `resume` restored, from where and how fast. `None` if it found nothing."""
@@ -78,6 +82,8 @@ class Checkpointer:
         self._saver = Saver(run, world, writer, commits, background)
         self._schedule = Schedule(world.channel("schedule"), config.save_interval, config.memory_interval)
         self._pid, self._closed = os.getpid(), False
+        self._blank = self._state().blank_optimizer_dicts()
+        self._rehearse = bool(config.save_interval or config.memory_interval)
         self._share = 0
         """About how many bytes this rank will stage."""
         atexit.register(self._close_at_exit)
@@ -158,13 +164,29 @@ class Checkpointer:
     ) -> "Future[CheckpointInfo]":
         self._dismiss_orphans()
         self._schedule.restart_clocks(durable)
-        capture, figures = lambda: self._state().capture(), partial(check_metrics, metrics)
-        return self._saver.save(check_step(step), capture, figures, durable, insist)
+        step, self._rehearse = check_step(step), False
+        return self._saver.save(
+            step, partial(self._capture, step), partial(check_metrics, metrics), durable, insist
+        )
+
+    def _capture(self, step: int) -> Flat:
+        state = self._state()
+        for name, value in state.blank_optimizer_dicts().items() if step and self._blank else ():
+            if self._blank.get(name) is value:
+                raise ConfigError(
+                    f"{name!r} in `state` is what optimizer.state_dict() gave before training began. It does not "
+                    "follow the optimizer, so a resume would lose that. Put the optimizer itself in `state`."
+                )
+        return state.capture()
 
     def maybe_save(self, step: int, *, metrics: Metrics | None = None) -> "Future[CheckpointInfo] | None":
         """Save if an interval says so. After SIGTERM or SIGUSR1 to any rank: save, wait and exit."""
         self._check_open()
         due = self._schedule.due(check_step(step))
+        if self._rehearse and not due:  # What cannot be saved should fail now, not after hours of training.
+            self._rehearse = False
+            with collector_paused():
+                self._capture(step)
         if not due or (due is Due.SNAPSHOT and not self._saver.keeps_snapshots):
             return None
         # An earlier failure will probably end the job, which is all the more reason to save this step.

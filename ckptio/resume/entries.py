@@ -114,6 +114,17 @@ class State:
             if isinstance(entry.value, Portable):
                 entry.value.attach(self._place(entry.name))
 
+    def blank_optimizer_dicts(self) -> dict[str, Any]:
+        """The entries that look like the `state_dict()` of an optimizer that has not stepped."""
+        return {
+            name: value
+            for _, name, _, value, _ in self.entries
+            if type(value) is dict
+            and value.keys() == {"state", "param_groups"}
+            and isinstance(value["state"], dict)
+            and not value["state"]
+        }
+
     def modules(self, loading: bool) -> tuple[dict[str, ModuleState], dict[int, list[Named]]]:
         """Each module's state, and the name of every parameter that an optimizer might hold."""
         modules = {}
