@@ -58,7 +58,8 @@ class PosixBackend(Backend):
 
     def write(self, path: str, size: int, chunks: Chunks) -> None:
         with self._errors("write", path):
-            self._write(self._path(path), size, chunks(), os.O_TRUNC)
+            # Not O_TRUNC: of two `ckptio cp` at once, the slower would empty a file that the other has committed.
+            self._write(self._path(path), size, chunks(), 0)
 
     @staticmethod
     def _write(path: str, size: int, chunks: Iterable[memoryview], flags: int) -> None:
@@ -83,6 +84,8 @@ class PosixBackend(Backend):
                     # The file's tail, or memory that is not aligned: the page cache takes the rest.
                     _set_direct(fd, False)
                     direct = False
+            if os.fstat(fd).st_size > (end := os.lseek(fd, 0, os.SEEK_CUR)):
+                os.ftruncate(fd, end)
             os.fsync(fd)
         finally:
             os.close(fd)
