@@ -1,19 +1,27 @@
 """Figures about tensors, gathered a window at a time."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from math import hypot, isnan, sqrt
+from dataclasses import dataclass, replace
+from math import hypot, isfinite, isnan, sqrt
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckptio.format.records import Copy
-from ckptio.store.arrays import Window, as_numbers, stream, windows
+from ckptio.store.arrays import as_numbers, scan, windows
 from ckptio.store.checkpoint import Checkpoint
-from ckptio.store.read import Reader
 
-_CACHED = 1 << 16  # Elements to work on at once, so that the several passes stay in the CPU's cache.
+_CACHED = 1 << 17  # Elements to work on at once, so that the several passes stay in the CPU's cache.
+
+
+class _Rooms(threading.local):
+    def __init__(self) -> None:
+        self.wide = np.empty(2 * _CACHED)  # An element of float4 has two values.
+
+
+_rooms = _Rooms()
 
 
 @dataclass
@@ -36,34 +44,44 @@ class Statistics:
             None if self.mean is None or self.std is None else hypot(self.mean, self.std) * sqrt(self.finite)
         )
 
-    def add(self, values: NDArray[Any]) -> None:
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "Statistics":
         if values.dtype.kind == "c":
             values = np.where(np.isnan(values), np.nan, np.abs(values.astype(np.complex128)))
         elif values.dtype == np.float16:
             values = values.astype(np.float32)  # NumPy is slow with halves.
-        if not (finite := np.isfinite(values)).all():
-            nans = int(np.count_nonzero(np.isnan(values)))
-            values = values[finite]
-            self.nan += nans
-            self.inf += len(finite) - len(values) - nans
-        if not len(values):
-            return
         low, high = values.min().item(), values.max().item()
-        self.min = low if self.min is None else min(self.min, low)
-        self.max = high if self.max is None else max(self.max, high)
-        self.zeros += int(np.count_nonzero(values == 0))
-        # Scaled, since the squares of float64 values may overflow or vanish.
-        scale = float(max(abs(low), abs(high))) or 1.0
-        scaled = np.divide(values, scale, dtype=np.float64)
-        centre = float(scaled.mean())
-        scaled -= centre
-        mean, std = centre * scale, sqrt(float(np.square(scaled, out=scaled).mean())) * scale
-        self.finite += len(values)
-        new = len(values) / self.finite
-        old, old_mean, old_std = 1 - new, self.mean or 0.0, self.std or 0.0
+        if not (isfinite(low) and isfinite(high)):
+            nans, finite = int(np.count_nonzero(np.isnan(values))), values[np.isfinite(values)]
+            found = cls.of(finite) if len(finite) else cls()
+            return replace(found, nan=nans, inf=len(values) - len(finite) - nans)
+        count, wide, scale = len(values), _rooms.wide[: len(values)], 1.0
+        wide[:] = values
+        if values.dtype == np.float64:  # Their squares may overflow or vanish.
+            wide /= (scale := max(abs(low), abs(high)) or 1.0)
+        # Not `dot`: that starts the threads of BLAS, beside ours.
+        mean = float(wide.sum()) / count
+        variance = float(np.einsum("i,i", wide, wide)) / count - mean**2
+        if variance < mean**2:  # The subtraction has cost digits.
+            wide -= mean
+            variance = float(np.einsum("i,i", wide, wide)) / count
+        zeros = int(np.count_nonzero(values == 0))
+        return cls(count, 0, 0, zeros, low, high, mean * scale, sqrt(variance) * scale)
+
+    def add(self, other: "Statistics") -> None:
+        self.finite += other.finite
+        self.nan += other.nan
+        self.inf += other.inf
+        self.zeros += other.zeros
+        if other.min is None or other.max is None or other.mean is None or other.std is None:
+            return
+        self.min = other.min if self.min is None else min(self.min, other.min)
+        self.max = other.max if self.max is None else max(self.max, other.max)
+        new = other.finite / self.finite
+        old, mean, std = 1 - new, self.mean or 0.0, self.std or 0.0
         between = sqrt(old * new)
-        self.std = hypot(sqrt(old) * old_std, sqrt(new) * std, between * mean - between * old_mean)
-        self.mean = old * old_mean + new * mean
+        self.std = hypot(sqrt(old) * std, sqrt(new) * other.std, between * other.mean - between * mean)
+        self.mean = old * mean + new * other.mean
 
 
 @dataclass
@@ -75,20 +93,22 @@ class Change:
     largest: float | None = None
     """The largest absolute difference; NaN if a NaN is involved, `None` for a dtype that is only bits."""
 
-    def add(self, before: NDArray[np.uint8], after: NDArray[np.uint8], dtype: str) -> None:
+    @classmethod
+    def of(cls, before: NDArray[np.uint8], after: NDArray[np.uint8], dtype: str) -> "Change":
         word = f"u{min(before.shape[1], 8)}"
         differs = before.view(word) != after.view(word)
         differs = differs[:, 0] if differs.shape[1] == 1 else differs.any(axis=1)
         count = int(np.count_nonzero(differs))
-        self.elements += len(before)
-        self.changed += count
-        if not count or (gap := _largest_gap(before, after, dtype)) is None:
-            return
-        if isnan(
-            gap
-        ):  # An unchanged NaN or Inf gives that too. Leaving those out is slow, so it comes second.
-            gap = _largest_gap(before[differs], after[differs], dtype) or 0.0
-        if self.largest is None or isnan(gap) or gap > self.largest:
+        gap = _largest_gap(before, after, dtype) if count else None
+        # An unchanged NaN or Inf gives NaN too. Leaving those out is slow, so it comes second.
+        if gap is not None and isnan(gap):
+            gap = _largest_gap(before[differs], after[differs], dtype)
+        return cls(len(before), count, gap)
+
+    def add(self, other: "Change") -> None:
+        self.elements += other.elements
+        self.changed += other.changed
+        if (gap := other.largest) is not None and (self.largest is None or isnan(gap) or gap > self.largest):
             self.largest = gap
 
 
@@ -98,24 +118,36 @@ def _largest_gap(before: NDArray[np.uint8], after: NDArray[np.uint8], dtype: str
         return None
     if old.dtype.kind in "iu":  # Exact: the difference always fits the unsigned type.
         return int((np.maximum(old, new) - np.minimum(old, new)).view(f"u{old.itemsize}").max())
-    return float(np.abs(np.subtract(new, old, dtype=np.result_type(old, np.float64))).max())
+    if old.dtype.kind == "c":
+        return float(np.abs(np.subtract(new, old, dtype=np.complex128)).max())
+    gaps = np.subtract(new, old, dtype=np.float64, out=_rooms.wide[: len(old)])
+    return float(np.abs(gaps, out=gaps).max())
 
 
 def measure(
     checkpoint: Checkpoint, tensors: Sequence[tuple[str, Copy]], progress: Callable[[int], None]
 ) -> list[Statistics | None]:
     """`None` stands for a dtype that is only bits."""
+
+    def work(at: int, raws: Sequence[NDArray[np.uint8]]) -> Statistics:
+        found = Statistics()
+        with np.errstate(all="ignore"):
+            for (raw,) in _parts(raws):
+                if (values := as_numbers(raw, tensors[at][1].dtype)) is not None:
+                    found.add(Statistics.of(values))
+        progress(raws[0].size)
+        return found
+
     nothing = np.empty(0, np.uint8)
-    results = [None if as_numbers(nothing, copy.dtype) is None else Statistics() for _, copy in tensors]
-    wanted = ((at, window) for at, window in _windows(tensors) if results[at])
-    with np.errstate(all="ignore"):
-        for at, raw in stream(Reader(checkpoint), wanted):
-            for start in range(0, len(raw), _CACHED):
-                values = as_numbers(raw[start : start + _CACHED], tensors[at][1].dtype)
-                if values is not None and (result := results[at]):
-                    result.add(values)
-            progress(raw.size)
-    return results
+    results = {
+        at: Statistics()
+        for at, (_, copy) in enumerate(tensors)
+        if as_numbers(nothing, copy.dtype) is not None
+    }
+    rows = ((at, [window]) for at in results for window in windows(*tensors[at]))
+    for at, found in scan([checkpoint], rows, work):
+        results[at].add(found)
+    return [results.get(at) for at in range(len(tensors))]
 
 
 def compare(
@@ -125,18 +157,25 @@ def compare(
     progress: Callable[[int], None],
 ) -> dict[str, Change]:
     """By name, over all of a tensor's pairs of copies."""
+
+    def work(at: int, raws: Sequence[NDArray[np.uint8]]) -> Change:
+        found = Change()
+        with np.errstate(all="ignore"):
+            for old, new in _parts(raws):
+                found.add(Change.of(old, new, pairs[at][1].dtype))
+        progress(raws[0].size)
+        return found
+
     changes = {name: Change() for name, _, _ in pairs}
-    old = stream(Reader(before), _windows([(name, copy) for name, copy, _ in pairs]))
-    new = stream(Reader(after), _windows([(name, copy) for name, _, copy in pairs]))
-    with np.errstate(all="ignore"):
-        for (at, old_raw), (_, new_raw) in zip(old, new, strict=True):
-            name, copy, _ = pairs[at]
-            for start in range(0, len(old_raw), _CACHED):
-                part = slice(start, start + _CACHED)
-                changes[name].add(old_raw[part], new_raw[part], copy.dtype)
-            progress(old_raw.size)
+    rows = (
+        (at, [window, window._replace(copy=new)])
+        for at, (name, old, new) in enumerate(pairs)
+        for window in windows(name, old)
+    )
+    for at, found in scan([before, after], rows, work):
+        changes[pairs[at][0]].add(found)
     return changes
 
 
-def _windows(tensors: Sequence[tuple[str, Copy]]) -> Iterator[tuple[int, Window]]:
-    return ((at, window) for at, tensor in enumerate(tensors) for window in windows(*tensor))
+def _parts(raws: Sequence[NDArray[np.uint8]]) -> Iterator[list[NDArray[np.uint8]]]:
+    return ([raw[start : start + _CACHED] for raw in raws] for start in range(0, len(raws[0]), _CACHED))

@@ -1,24 +1,32 @@
 """Read stored tensors with NumPy alone, a window at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate, chain, pairwise
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptio.backends.buffers import aligned
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.records import Copy
-from ckptio.format.regions import Region, flat_regions, slices, span, strides
+from ckptio.format.regions import Region, flat_regions, slices, span, strides, whole
+from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.read import Range, Reader
+from ckptio.store.threads import in_parallel
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 WINDOW = 4 << 20
-"""The most bytes in a window. As float64, they may take 16 times as much."""
+"""The most bytes in a window."""
 
-BATCH = 32 << 20
+BATCH = 12 << 20
+_OVERHEAD = 1024  # For the objects that describe a window, and for aligning it.
 
 
 class Window(NamedTuple):
@@ -36,27 +44,48 @@ class Window(NamedTuple):
 def windows(name: str, copy: Copy) -> Iterator[Window]:
     """A tensor's elements in row-major order."""
     count, step = prod(copy.shape), WINDOW // ITEM_SIZE[copy.dtype]
+    if 0 < count <= step:
+        yield Window(name, copy, whole(copy.shape))
+        return
     for start in range(0, count, step):
         for region in flat_regions(copy.shape, start, min(start + step, count)):
             yield Window(name, copy, region)
 
 
-def stream(reader: Reader, wanted: Iterable[tuple[T, Window]]) -> Iterator[tuple[T, NDArray[np.uint8]]]:
-    """Each window's bytes, a row for each element, with the label that it came with.
+def scan(
+    checkpoints: Sequence[Checkpoint],
+    rows: Iterable[tuple[T, Sequence[Window]]],
+    work: Callable[[T, Sequence[NDArray[np.uint8]]], R],
+) -> Iterator[tuple[T, R]]:
+    """Apply `work` to each row's label and bytes, on several threads. The results come in the rows' order.
 
-    Windows are read in batches, so that small tensors share a request.
+    A row has a window of each checkpoint, all of one size. The bytes are valid until `work` returns.
     """
-    labels: list[T] = []
-    batch: list[Window] = []
-    size = 0
-    for label, window in wanted:
-        labels.append(label)
-        batch.append(window)
-        size += window.size + 1024  # For the objects that describe it.
+    readers, rooms = [Reader(checkpoint) for checkpoint in checkpoints], threading.local()
+
+    def take(batch: list[tuple[T, Sequence[Window]]]) -> list[tuple[T, R]]:
+        if not hasattr(rooms, "each"):  # Touching new memory would cost as much as the reading.
+            rooms.each = [aligned(BATCH + WINDOW + _OVERHEAD) for _ in readers]
+        starts = [0, *accumulate(-(-row[0].size // 64) * 64 for _, row in batch)]
+        places = [slice(*pair) for pair in pairwise(starts)]
+        sides = [
+            read_windows(reader, [row[side] for _, row in batch], [room[place] for place in places])
+            for side, (reader, room) in enumerate(zip(readers, rooms.each, strict=True))
+        ]
+        return [(label, work(label, raws)) for (label, _), *raws in zip(batch, *sides, strict=True)]
+
+    # Small tensors share a request.
+    batches: list[list[tuple[T, Sequence[Window]]]] = []
+    size = BATCH
+    for label, row in rows:
         if size >= BATCH:
-            yield from zip(labels, read_windows(reader, batch), strict=True)
-            labels, batch, size = [], [], 0
-    yield from zip(labels, read_windows(reader, batch), strict=True)
+            batches.append([])
+            size = 0
+        batches[-1].append((label, row))
+        size += row[0].size + _OVERHEAD
+    threads = min((os.cpu_count() or 1) + 1, 8)  # One more than the cores, to wait for the storage.
+    timeout = sum(checkpoint.run.timeout for checkpoint in checkpoints)
+    return chain.from_iterable(in_parallel(take, batches, threads, timeout, f"Reading {checkpoints[0]}"))
 
 
 def read_windows(
@@ -64,16 +93,19 @@ def read_windows(
 ) -> list[NDArray[np.uint8]]:
     """Each window's bytes, in new memory or in the room that `into` has for it."""
     ranges: list[Range] = []
-    arrays = []
+    arrays: list[NDArray[np.uint8]] = []
     gathered: list[tuple[NDArray[np.uint8], NDArray[np.uint8]]] = []
     for at, (name, copy, region) in enumerate(batch):
         item = ITEM_SIZE[copy.dtype]
+        arrays.append(np.ndarray((prod(region[1]), item), np.uint8, into[at] if into else None))
+        located = reader.checkpoint.locate(name, copy, region)
+        if len(located) == 1 and located[0].piece == region:  # The usual case, by the shortest way.
+            ranges.append((located[0].rank, located[0].offset, arrays[-1].reshape(-1).data))
+            continue
         # NumPy allows fewer dimensions than the format does, but a window has few that are not 1.
         dims = [dim for dim, size in enumerate(region[1]) if size > 1]
-        shape = (*(region[1][dim] for dim in dims), item)
-        array: NDArray[np.uint8] = np.ndarray(shape, np.uint8, into[at] if into else None)
-        arrays.append(array.reshape(-1, item))
-        for rank, offset, piece, part in reader.checkpoint.locate(name, copy, region):
+        array = arrays[-1].reshape(*(region[1][dim] for dim in dims), item)
+        for rank, offset, piece, part in located:
             first, count = span(part, piece)
             place, steps = slices(part, region), strides(piece[1])
             target = array[tuple(place[dim] for dim in dims)]
@@ -98,7 +130,7 @@ def as_numbers(raw: NDArray[np.uint8], dtype: str) -> NDArray[Any] | None:
     if dtype == "bool":
         return flat.astype(np.bool_).view(np.uint8)
     if dtype == "bfloat16":
-        return (flat.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        return np.left_shift(flat.view("<u2"), 16, dtype=np.uint32).view(np.float32)
     if dtype in _COMPLEX_OF:
         halves = as_numbers(raw, _COMPLEX_OF[dtype])
         return None if halves is None else halves.astype(np.float32).view(np.complex64)

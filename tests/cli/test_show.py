@@ -1,4 +1,5 @@
 import math
+import os
 import tracemalloc
 
 import numpy as np
@@ -8,7 +9,6 @@ import torch
 from ckptio.store import arrays
 from ckptio.store.catalog import find
 from ckptio.store.checkpoint import Checkpoint
-from ckptio.store.read import Reader
 from ckptio.store.run import Run
 from tests.cli.runs import attempt, flip, save
 from tests.cli.training import table
@@ -81,8 +81,8 @@ def test_windows_give_the_elements_in_order(trained, monkeypatch, window):
     monkeypatch.setattr(arrays, "WINDOW", window)
     monkeypatch.setattr(arrays, "BATCH", 2 * window)
     checkpoint = Checkpoint(run := Run(trained), find(run))
-    wanted = enumerate(arrays.windows("table", checkpoint.copies("table")[0]))
-    parts = [raw.tobytes() for _, raw in arrays.stream(Reader(checkpoint), wanted)]
+    rows = [(None, [found]) for found in arrays.windows("table", checkpoint.copies("table")[0])]
+    parts = [part for _, part in arrays.scan([checkpoint], rows, lambda _, raws: raws[0].tobytes())]
     assert b"".join(parts) == table().numpy().tobytes() and max(map(len, parts)) <= window
 
 
@@ -156,13 +156,22 @@ def test_plain_values_of_every_kind(cli, tmp_path):
 def test_memory_does_not_grow_with_the_tensor(cli, tmp_path, monkeypatch):
     save(tmp_path, [1], {"w": torch.ones(24 << 20, dtype=torch.bfloat16)})
     monkeypatch.setattr(arrays, "BATCH", 4 << 20)
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(arrays, "aligned", lambda size: memoryview(bytearray(size)))  # Which is traced.
     cli("show", tmp_path)
     tracemalloc.start()
     try:
         assert statistics(cli, tmp_path)["w"]["finite"] == 24 << 20
-        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("centre", [0, 1, 1e6])
+def test_a_large_mean_costs_the_deviation_no_digits(cli, tmp_path, centre):
+    values = torch.randn(3 << 19, generator=torch.Generator().manual_seed(0)) + centre
+    found = statistics(cli, save(tmp_path, [1], {"w": values}))["w"]
+    assert found["std"] == pytest.approx(values.double().std(correction=0).item(), rel=1e-9)
 
 
 def test_damaged_data_gives_no_statistics(cli, run):
