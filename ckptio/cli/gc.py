@@ -22,7 +22,9 @@ from ckptio.config import Config
 from ckptio.errors import CheckpointError, ConfigError
 from ckptio.format.records import Commit
 from ckptio.log import format_size, log
-from ckptio.store.retention import Cleanup, Policy, apply_cleanup, plan_cleanup
+from ckptio.store.cleanup import Cleanup
+from ckptio.store.policy import Policy
+from ckptio.store.retention import apply_cleanup, plan_cleanup
 
 
 def gc(

@@ -8,9 +8,10 @@ from ckptio.format.names import Attempt
 from ckptio.format.records import Commit
 from ckptio.log import log
 from ckptio.store import attempts
+from ckptio.store.cleanup import carry_out
 from ckptio.store.holds import sweeping
 from ckptio.store.policy import Policy
-from ckptio.store.retention import INCREMENTAL, Planner, carry_out
+from ckptio.store.retention import INCREMENTAL, Planner
 from ckptio.store.run import Run
 from ckptio.store.stock import Listing, Stock
 

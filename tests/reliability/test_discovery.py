@@ -165,6 +165,20 @@ def test_a_step_deleted_by_hand_is_passed_over(folder):
         find(Run(folder), 20)
 
 
+def test_a_commit_that_vanishes_after_the_listing_is_warned_of(folder, monkeypatch, caplog):
+    train(folder, 10, 20)
+    get, newest = PosixBackend.get, names.commit_path(2)
+
+    def too_late(backend, path, limit):
+        if path == newest:
+            (folder / newest).unlink(missing_ok=True)
+        return get(backend, path, limit)
+
+    monkeypatch.setattr(PosixBackend, "get", too_late)
+    assert train(folder) == 10
+    assert f"{folder / newest} does not exist. It was listed a moment ago" in caplog.text
+
+
 def test_a_run_deleted_under_its_job_goes_on(folder):
     with job(folder, keep_last=1) as checkpointer:
         save(checkpointer, 1)

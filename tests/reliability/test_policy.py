@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ckptio.format.records import Commit
-from ckptio.store.policy import Best, Policy, keep
+from ckptio.store.policy import Best, Policy, abandoning, abandoning_steps, keep
 
 BLANK = Commit(
     format=1, sequence=0, step=0, attempt="", index="", manifests=[], time=0, blocked=0, elapsed=0, world_size=1, size=0
@@ -92,3 +92,12 @@ def test_pruning_after_each_commit_ends_as_pruning_once(saves, policy):
         left = [found for found in [*left, commit] if found.sequence in kept]
         assert left[-1] is commit
     assert {commit.sequence for commit in left} == set(keep(commits, policy))
+
+
+def test_pruned_numbers_are_abandoned_only_after_the_parent():
+    commits = [commit for commit in history([10, 20, 30, 40, 50, 60]) if commit.step in (20, 50, 60)]
+    assert abandoning_steps(commits, 55) == (6,)
+    assert abandoning_steps(commits, 25) == (3, 4, 5, 6)
+    assert abandoning_steps(commits, 70) == ()
+    assert abandoning_steps(history([10, 20, 15], abandoned=[2]), 70) == (2,)
+    assert len(abandoning(1, [10**11])) == 100_001

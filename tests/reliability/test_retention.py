@@ -1,5 +1,6 @@
 """What a job's own retention and `gc` delete, and above all what they leave."""
 
+import errno
 import os
 import shutil
 import threading
@@ -17,7 +18,9 @@ from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.copy import Copier
 from ckptio.store.holds import copying, sweeping
 from ckptio.store.janitor import Janitor
-from ckptio.store.retention import Policy, apply_cleanup, plan_cleanup, unfinished
+from ckptio.store.leftovers import unfinished
+from ckptio.store.policy import Policy
+from ckptio.store.retention import apply_cleanup, plan_cleanup
 from ckptio.store.run import Run
 from tests.reliability.forgery import Forgery
 from tests.reliability.runs import (
@@ -251,6 +254,35 @@ def test_gc_all_the_time_beside_a_job(url):
             thread.join()
     assert failures == []
     assert steps(url)[-1] == 15
+
+
+@pytest.mark.parametrize("call", ["unlink", "open"])
+@pytest.mark.parametrize("by_a_job", [False, True])
+def test_a_folder_that_cannot_be_deleted_or_listed_keeps_no_other(
+    folder, monkeypatch, caplog, call, by_a_job
+):
+    train(folder, 1, 2, 3, 4)
+    locked, real, listing = attempt_of(folder, 2), getattr(os, call), PosixBackend.list
+
+    def refuse(path, *args, **kwargs):
+        if str(path).startswith(str(locked)):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        # The folders come in order, so that some follow the one that fails.
+        patch.setattr(PosixBackend, "list", lambda *args: sorted(listing(*args)))
+        patch.setattr(os, call, refuse)
+        if by_a_job:
+            train(folder, 5, keep_last=1)
+            assert "Permission denied" in caplog.text
+        else:
+            with pytest.raises(ckptio.StorageError, match="Permission denied"):
+                gc(folder, last=1)
+    (newest,) = steps(folder)
+    assert set(folder.glob("step-*")) == {locked, attempt_of(folder, newest)}
+    gc(folder)
+    assert_tidy(folder)
 
 
 def test_a_copy_into_the_run_is_not_swept(folder, tmp_path, monkeypatch):
