@@ -1,4 +1,5 @@
 from tests.cli.conftest import cli
 from tests.core.conftest import url
+from tests.data.conftest import alone_with_streaming
 
-__all__ = ["cli", "url"]
+__all__ = ["alone_with_streaming", "cli", "url"]

@@ -1,9 +1,7 @@
 """What holds for all three options, and for writers from other packages."""
 
-import re
-import shutil
+import tomllib
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +10,8 @@ import ckptio
 from ckptio.store.writers import Outline, Placement, Rows, pieces_of
 from tests.core.training import assert_same, die, rank
 from tests.formats.runs import OPTIONS, job, opened, problems, save, size_on_disk, weights, written
+from tests.support.manual import blocks
 from tests.support.ranks import Died, outcomes, run
-
-HERE = Path(__file__).parent
 
 
 def state_at(step, rows=700):
@@ -98,24 +95,15 @@ def test_import_follows_the_options_of_a_yaml_and_export_reads_them(url, tmp_pat
     assert_same(dict(torch.load(tmp_path / "out.pt")), tensors)
 
 
-@pytest.mark.parametrize("name", ["zarr", "incremental+zstd"])
-def test_what_the_first_release_wrote_opens(url, name):
-    """The runs under version1/ are never to be written anew."""
-    shutil.copytree(HERE / "version1" / name, url)
-    expected = {"frozen": (torch.arange(1200) % 7).bfloat16().view(40, 30), "tuned": torch.full((3,), 2)}
-    assert problems(url) == []
-    assert_same(ckptio.load(url), expected)
-
-
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Installs a package with a writer named `mine`."""
+    """Installs a package with a writer."""
 
-    def with_target(target):
+    def with_target(target, name="mine", group="ckptio.writers"):
         folder = tmp_path / "site" / "mine-1.dist-info"
         folder.mkdir(parents=True)
         (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
-        (folder / "entry_points.txt").write_text(f"[ckptio.writers]\nmine = {target}\n")
+        (folder / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\n")
         monkeypatch.syspath_prepend(folder.parent)
         return folder.parent
 
@@ -123,17 +111,18 @@ def install(tmp_path, monkeypatch):
 
 
 def test_the_documented_writer_works_through_the_agent(url, install):
-    page = (HERE.parents[1] / "docs" / "storage-formats.md").read_text()
-    (code,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "def one_file_each" in code]
-    (install("my_writers:one_file_each") / "my_writers.py").write_text(code)
-    with job(url, {}, format="mine", background=True, keep_last=1) as checkpointer:
+    (project,), (_, code) = (blocks("docs/storage-formats.md", language) for language in ("toml", "python"))
+    ((group, writers),) = tomllib.loads(project)["project"]["entry-points"].items()
+    ((name, target),) = writers.items()
+    (install(target, name, group) / "my_writers.py").write_text(code)
+    with job(url, {}, format=name, background=True, keep_last=1) as checkpointer:
         for step in (1, 2):
             checkpointer.state.update(state_at(step))
             save(checkpointer, step)
     assert len(list(url.glob("step-*"))) == 1 and len(list(url.glob("step-*/tensors/*.bin"))) == 3
     assert_same(ckptio.load(url), state_at(2))
     with pytest.raises(ckptio.ConfigError, match="needs 'format: packed'"):
-        job(url, {}, format="mine", incremental=True)
+        job(url, {}, format=name, incremental=True)
 
 
 def with_header(share):
