@@ -66,7 +66,7 @@ def oldest_python():
 
 def test_the_wheel_works_with_the_oldest_python_and_torch_that_it_allows(wheel, install, tmp_path):
     (torch,) = [found for found in PROJECT["dependencies"] if found.startswith("torch>=")]
-    tools = ("pytest", "pytest-timeout", "hypothesis", "psutil")
+    tools = ("pytest", "pytest-timeout", "hypothesis", "psutil", "safetensors", "zarr")
     python = install(wheel, torch.replace(">=", "=="), *tools, python=oldest_python())
     run_the_readme(python, tmp_path)
     # That torch cannot run FSDP2 on a CPU, which rules out the matrix of layouts and one more test.
@@ -75,4 +75,10 @@ def test_the_wheel_works_with_the_oldest_python_and_torch_that_it_allows(wheel, 
     ]
     layouts = ("test_a_rank_reads_only_its_own_range", "test_ddp_on_three_ranks_continues_exactly")
     files += [f"tests/core/test_layouts.py::{name}" for name in layouts]
+    # Import and export use parts of torch that are private, and so may differ between its versions.
+    files += [
+        "tests/convert/test_load.py::test_a_torch_file_gives_what_was_saved_directly_and_through_import",
+        "tests/convert/test_load.py::test_a_users_own_dict_continues_exactly",
+        "tests/convert/test_export.py::test_a_torch_file_resumes_without_ckptio",
+    ]
     call(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not stay_flat", *files, cwd=ROOT)

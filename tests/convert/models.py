@@ -76,7 +76,7 @@ def save_as(kind, model, folder):
         save_model(model, folder / "weights.safetensors")
         return folder / "weights.safetensors"
     if kind == "dcp":
-        dcp.save({"model": weights}, checkpoint_id=folder, no_dist=True)
+        dcp.save({"model": weights}, checkpoint_id=folder)
         return folder
     if kind == "imported":
         assert main(["import", str(save_as("torch", model, folder)), str(folder / "run")]) == 0
