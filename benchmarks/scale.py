@@ -1,6 +1,6 @@
 """A simulation of 4,096 ranks on 512 nodes with a 70B model: python -m benchmarks.scale
 
-One process runs the real planning, manifest, commit and load-planning code for FSDP over all ranks, on the
+One process runs the real planning, manifest, commit and load-planning code for FSDP and HSDP, on the
 tensors of Llama 3 70B with AdamW. No tensor data exists, and the messages between ranks are function calls.
 Figures are seconds of CPU. DCP's planner gets the same tensors on fewer ranks as well, since its input
 grows with ranks times tensors.
@@ -20,11 +20,14 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from benchmarks.measure import scratch
 from ckptio.format import names, records
 from ckptio.format.records import BLOCK, File, Section
+from ckptio.format.regions import intersect
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.commit import Draft, Lineage, commit
 from ckptio.store.run import Run
 from ckptio.store.write import publish_manifest
 from ckptio.store.writers import packed
+from ckptio.tensors import relay
+from ckptio.tensors.fill import Filling, Want
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.plan import Assignment, Form
 from ckptio.tensors.planner import Plan, Planner
@@ -32,6 +35,7 @@ from ckptio.tensors.saver import Ticket, judge
 from ckptio.tensors.shards import Sharded
 
 PER_NODE = 8
+PLAN = "first save: the plan, on rank 0"
 
 
 def shapes():
@@ -41,8 +45,8 @@ def shapes():
     return found | {f"layers.{n}.{name}": shape for n in range(80) for name, shape in layer.items()}
 
 
-def region(shape, rank, world):
-    rows = -(-shape[0] // world)
+def region(shape, rank, shards):
+    rows, rank = -(-shape[0] // shards), rank % shards
     count = min(rows, shape[0] - rank * rows)
     return ((rank * rows, *(0,) * (len(shape) - 1)), (count, *shape[1:])) if count > 0 else None
 
@@ -56,14 +60,14 @@ def tensors():
         yield f"optimizer/state/{name}/step", ()
 
 
-def flat_of(rank, world):
-    flat, shards = Flat(), {}
+def flat_of(rank, shards):
+    flat, leaves = Flat(), {}
     for name, shape in tensors():
-        if shape and shape not in shards:
-            mine = region(shape, rank, world)
-            shards[shape] = Sharded(torch.float32, shape, 0, (mine,) if mine else (), ())
+        if shape and shape not in leaves:
+            mine = region(shape, rank, shards)
+            leaves[shape] = Sharded(torch.float32, shape, 0, (mine,) if mine else (), ())
         flat.names.append(name)
-        flat.leaves.append(shards[shape] if shape else torch.ones(()))
+        flat.leaves.append(leaves[shape] if shape else torch.ones(()))
     return flat
 
 
@@ -74,16 +78,16 @@ def clock(what, figures):
     figures[what] = time.process_time() - started
 
 
-def simulate(world, folder):
-    figures, nodes = {}, [list(range(first, first + PER_NODE)) for first in range(0, world, PER_NODE)]
-    flat = flat_of(world // 2, world)
+def save(world, shards, run, figures):
+    """The first save and a later one. Gives the commit."""
+    flat = flat_of(world // 2, shards)
     schema, own = Form(flat).describe()
     stakes = [
-        [(0, (mine,) if (mine := region(shape, rank, world)) else ()) if shape else stake
+        [(0, (mine,) if (mine := region(shape, rank, shards)) else ()) if shape else stake
          for (_, shape), stake in zip(schema.kinds, own, strict=True)]
         for rank in range(world)
     ]  # fmt: skip
-    with clock("first save: the plan, on rank 0", figures):
+    with clock(PLAN, figures):
         planner = Planner([schema], [0] * world, stakes)
         sent = msgpack.encode(planner.plan([dict.fromkeys(planner.doubted(), b"equal")], [0] * world))
     with clock("first save: taking up the plan, on each rank", figures):
@@ -99,16 +103,16 @@ def simulate(world, folder):
         )
         for rank in range(world)
     ]
+    nodes = [list(range(first, first + PER_NODE)) for first in range(0, world, PER_NODE)]
     with clock("later saves: meeting the ranks, on rank 0", figures):
         decoder, listed = msgpack.Decoder(Ticket), []
         assert not judge([decoder.decode(ticket) for ticket in tickets], listed).replan
         index = records.encode({"nodes": nodes, "entries": listed, "tensors": Raw(assignment.encoded_table)})
 
     # Only the manifests that the loads below should need are written; reading any other would fail.
-    run, attempt = Run(folder / str(world)), names.Attempt(1, "0" * 12, 1)
-    digests = ["0" * 32] * len(nodes)
-    for node in {0, len(nodes) // 2}:
-        placements = {r: Assignment(plan, Form(flat_of(r, world)), r, packed).placement for r in nodes[node]}
+    attempt, digests = names.Attempt(1, "0" * 12, 1), ["0" * 32] * len(nodes)
+    for node in needed_nodes(plan, world, shards):
+        placements = {r: Assignment(plan, Form(flat_of(r, shards)), r, packed).placement for r in nodes[node]}
         with clock("every save: a node's manifest", figures):
             sections = []
             for rank, placement in placements.items():
@@ -119,20 +123,58 @@ def simulate(world, folder):
                 sections.append(records.encode(Section(rank, files, placement.pieces, {})))
             digests[node] = publish_manifest(run, str(attempt), node, sections)
     with clock("every save: the commit, on rank 0", figures):
-        record = commit(run, Draft(attempt, index, world, plan.size, {}, time.time(), 0), digests, Lineage())
-    with clock("load: finding a rank's pieces", figures):
-        checkpoint = Checkpoint(run, record)
-        for name, leaf in zip(flat.names, flat.leaves, strict=True):
-            for wanted in leaf.regions if isinstance(leaf, Sharded) else [((), ())]:
-                assert checkpoint.locate(name, checkpoint.copies(name)[0], wanted)
-    read = len({data.node for data in checkpoint._ranks.values()})
-    print(f"\nckptio, {world} ranks, {len(flat.names)} tensors, {plan.size / 1e9:.0f} GB (simulated)")
+        return commit(run, Draft(attempt, index, world, plan.size, {}, time.time(), 0), digests, Lineage())
+
+
+def loaders(world, shards):
+    """The loads to time: a rank, and over how many ranks the loading job shards."""
+    return {"the same layout": (world // 2, shards), "a quarter of the shards": (world // 2 + 1, shards // 4)}
+
+
+def needed_nodes(plan, world, shards):
+    return {
+        writer // PER_NODE
+        for rank, count in loaders(world, shards).values()
+        for (copy,) in plan.table.layouts
+        if (wanted := region(copy.shape, rank, count) if copy.shape else ((), ()))
+        for writer, shard in copy.shards
+        if intersect(shard, wanted)
+    }
+
+
+def load(checkpoint, rank, shards, same, what, figures):
+    """Plan a rank's reads, with its replicas sharing the work. Its tensors are memory that is never touched."""
+    world = checkpoint.commit.world_size
+    rooms = {
+        name: (mine, torch.empty(mine[1]))
+        for name, shape in tensors()
+        if (mine := region(shape, rank, shards) if shape else ((), ()))
+    }
+    with clock(f"load with {what}: planning the reads, on each rank", figures):
+        wants = [Want(name, checkpoint.copies(name)[0], *room) for name, room in rooms.items()]
+        demand = relay.Demand(checkpoint, wants)
+        signature = demand.signature()
+        teams = relay.form_teams([signature if (r - rank) % shards == 0 else "" for r in range(world)])
+        if team := next((team for team in teams if rank in team), None):
+            share = demand.divide(team, same)[team.index(rank)]
+            wants = demand.private + [want for tied in share for want in tied]
+        fetched = Filling(checkpoint, wants).size
+    held, read = sum(room.nbytes for _, room in rooms.values()), {d.node for d in checkpoint._ranks.values()}
     print(
-        f"  the index takes {len(index) / 1e6:.1f} MB; a loading rank reads {read} of {len(nodes)} manifests"
+        f"  with {what}, a loading rank reads {len(read)} of {world // PER_NODE} manifests, and fetches "
+        f"{fetched / held:.1%} of the bytes that it shares with {world // shards - 1} replicas"
     )
+
+
+def simulate(world, replicas, folder):
+    figures, shards, run = {}, world // replicas, Run(folder / f"{world}-{replicas}")
+    record = save(world, shards, run, figures)
+    print(f"\nckptio, {world} ranks as {replicas} x {shards} shards, {record.size / 1e9:.0f} GB (simulated)")
+    for what, (rank, count) in loaders(world, shards).items():
+        load(Checkpoint(run, record), rank, count, count == shards, what, figures)
     for what, seconds in figures.items():
-        print(f"  {what:50}{seconds:8.3f} s")
-    return figures["first save: the plan, on rank 0"]
+        print(f"  {what:70}{seconds:8.3f} s", flush=True)
+    return figures[PLAN]
 
 
 def dcp_planner(world):
@@ -163,7 +205,8 @@ def main():
     compared = parser.parse_args().dcp_ranks
     gc.disable()  # For both: the collector would walk DCP's millions of objects again and again.
     with scratch() as folder:
-        ours = {world: simulate(world, folder) for world in sorted({compared, 4096})}
+        ours = {world: simulate(world, 1, folder) for world in sorted({compared, 512, 4096})}
+        simulate(4096, 8, folder)
     theirs = dcp_planner(compared)
     print(f"\nDCP's plan for {compared} ranks: {theirs:.1f} s, {theirs / ours[compared]:.0f} times ckptio's")
 

@@ -67,16 +67,16 @@ def with_adamw(model):
     return Workload(model=model, optimizer=optimizer)
 
 
-def _many(count, elements):
+def equal_tensors(count, elements):
     block = noise(count, elements)
     return Workload({f"layer{number}.weight": row.clone() for number, row in enumerate(block)})
 
 
 WORKLOADS = {
     "large": lambda: with_adamw(gpt2_model()),
-    "many": lambda: _many(20_000, 4096),
-    "tiny": lambda: _many(16, 16_384),
-    "swarm": lambda: _many(100_000, 256),
+    "many": lambda: equal_tensors(20_000, 4096),
+    "tiny": lambda: equal_tensors(16, 16_384),
+    "swarm": lambda: equal_tensors(100_000, 256),
     "giant": lambda: Workload({"table": noise(1_000_000, 1000)}),
     "bfloat16": lambda: Workload({f"w{n}": noise(2048, 5461, dtype=torch.bfloat16) for n in range(40)}),
     "transposed": lambda: Workload({f"w{n}": noise(1536, 4000).t() for n in range(24)}),
