@@ -195,6 +195,49 @@ def test_a_mirror_of_a_run_that_prunes(cli, tmp_path, copy):
     assert (steps(source), steps(copy)) == ([3], [1, 2, 3])
 
 
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_rollback_abandons_what_only_the_mirror_still_holds(cli, tmp_path, copy, resumes):
+    source = save(tmp_path / "run", [10, 20, 30])
+    cli("cp", source, copy)
+    (source / "commits/000000000002.json").unlink()
+    if resumes:
+        save(source, [15], back_to=10)
+    else:
+        save(source, [15], {"w": torch.zeros(4)})
+    cli("cp", source, copy)
+    assert [row["step"] for row in cli("ls", copy, "--json").json if row["abandoned"]] == [20, 30]
+    flip(attempt(copy, 15) / "index.json")
+    assert ckptio.load(copy)["w"][0] == 10
+
+
+def test_a_second_copy_that_dies_beside_the_first_harms_nothing(cli, tmp_path, copy, monkeypatch):
+    source, write = save(tmp_path / "run", [1]), PosixBackend.write
+
+    def overtaken(self, path, size, chunks):
+        def dying():
+            yield next(iter(chunks()))[:5]
+            raise StorageError("Killed.")
+
+        monkeypatch.setattr(PosixBackend, "write", write)
+        cli("cp", source, copy)
+        write(self, path, size, dying)
+
+    monkeypatch.setattr(PosixBackend, "write", overtaken)
+    assert "Killed" in cli("cp", source, copy, code=5).err
+    cli("verify", copy)
+
+
+def test_nothing_is_added_below_the_later_commits_of_a_destination(cli, tmp_path, copy):
+    source = save(tmp_path / "run", [1, 2])
+    cli("cp", source, copy, "--newest")
+    before = files(save(copy, [3]))
+    assert "has later commits" in cli("cp", source, copy, code=6).err
+    assert statuses(cli("cp", source, copy, "--newest", "--json")) == {2: "present"}
+    assert files(copy) == before
+    cli("cp", source, copy, "--same-run")
+    assert steps(copy) == [1, 2, 3]
+
+
 def test_a_killed_copy_shows_nothing_and_is_continued(cli, trained, minio, s3_url):
     reached = threading.Event()
 
