@@ -27,7 +27,7 @@ from ckptio.format.names import entry_name
 from ckptio.integrations.dcp.storage import ONE_VALUE, Location, Storage, done
 from ckptio.store.catalog import survey
 from ckptio.store.commit import Lineage
-from ckptio.store.policy import Policy
+from ckptio.store.policy import Policy, abandoning_steps
 from ckptio.store.run import Run
 from ckptio.tensors.commits import Commits
 from ckptio.tensors.flatten import Flat
@@ -135,9 +135,7 @@ def _follow(run: Run, steps: list[int | None]) -> tuple[int, Lineage]:
         raise ConfigError(f"The ranks gave their writers different steps: {sorted(set(steps), key=str)}.")
     commits = survey(run)[0]
     step = steps[0] if steps[0] is not None else max((commit.step + 1 for commit in commits), default=0)
-    abandoned = {commit.sequence for commit in commits if commit.step > step}
-    abandoned.update(commits[-1].abandoned if commits else ())
-    return step, Lineage(max(run.sequences(), default=0), tuple(sorted(abandoned)))
+    return step, Lineage(max(run.sequences(), default=0), abandoning_steps(commits, step + 1))
 
 
 def _nothing_of(item: WriteItem) -> Sharded | None:
