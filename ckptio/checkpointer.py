@@ -20,6 +20,7 @@ from ckptio.errors import CheckpointError, ConfigError, CoordinationError, NotFo
 from ckptio.format.names import entry_name
 from ckptio.log import log
 from ckptio.resume.entries import State
+from ckptio.resume.extent import estimate_share, is_spread
 from ckptio.resume.foreign.restore import plan_dicts, plan_state, restore_any
 from ckptio.resume.restore import Restorer, announce
 from ckptio.resume.schedule import Due, Schedule
@@ -264,7 +265,7 @@ class Checkpointer:
     def _prepare(self, delay: float) -> None:
         if self._saver.background and not self._saver.background.lenders():
             with collector_paused(), suppress(CheckpointError):  # The save will say what is wrong.
-                self._share = self._share or self._state().estimate(self._world.size)
+                self._share = self._share or estimate_share(self._state(), self._world.size)
                 self._saver.background.prepare(self._share, delay)
 
     def _dismiss_orphans(self) -> None:
@@ -302,7 +303,7 @@ def load(
     what = "load()" if step is None else f"load(step={step})"
     several = is_distributed() and dist.get_world_size() > 1
     together = several and (
-        process_group is not None or (state is not None and State(state, 0, 1, "", False).is_spread())
+        process_group is not None or (state is not None and is_spread(State(state, 0, 1, "", False)))
     )
     world = World.join(process_group, config.timeout, what) if together else World.alone(config.timeout)
     alone = (dist.get_rank(), dist.get_world_size()) if several and not together else None

@@ -6,6 +6,7 @@ step is DDP's first again, would round differently, unless DDP has been shown th
 """
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -22,30 +23,40 @@ class RandomStateAndBuckets(RandomState):
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         super().__init__()
-        self._wrappers = [found for module in modules for found in module.modules() if _rebuilds(found)]
+        self._modules = [found for module in modules for found in module.modules()]
 
     def capture(self, place: Place) -> dict[str, Any]:
         state = super().capture(place)
-        if self._wrappers:
-            state[BUCKETS] = [_order(wrapper) for wrapper in self._wrappers]
+        if wrappers := self._wrappers(start=False):
+            state[BUCKETS] = [_order(wrapper) for wrapper in wrappers]
         return state
 
     def plan_restore(
         self, place: Place, saved: Mapping[int, Any], saved_world_size: int
     ) -> Callable[[], None]:
         restore_random = super().plan_restore(place, saved, saved_world_size)
-        orders = (
-            saved[place.rank].get(BUCKETS, [])
-            if self._wrappers and saved_world_size == place.world_size
-            else []
-        )
+        orders = saved[place.rank].get(BUCKETS, []) if saved_world_size == place.world_size else []
 
         def apply() -> None:
-            for wrapper, order in zip(self._wrappers, orders, strict=False):
+            for wrapper, order in zip(self._wrappers(start=True) if orders else (), orders, strict=False):
                 _rehearse(wrapper, [int(index) for index in order.split()])
             restore_random()
 
         return apply
+
+    def _wrappers(self, start: bool) -> list[DistributedDataParallel]:
+        return [found for module in self._modules if _rebuilds(found := _inner(module, start))]
+
+
+def _inner(module: nn.Module, start: bool) -> Any:
+    """The DDP that `replicate` makes for a module at its first forward pass, or with `start` now."""
+    composable = sys.modules.get("torch.distributed._composable.replicate")
+    if composable is None or not isinstance(module, composable.DDP):
+        return module
+    state = composable.replicate.state(module)
+    if start and not state.has_initialized:
+        state.lazy_init()
+    return getattr(state, "_ddp", None)
 
 
 def _rebuilds(module: Any) -> bool:

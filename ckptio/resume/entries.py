@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping, MutableMapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -17,26 +16,16 @@ from ckptio.resume import objects
 from ckptio.resume.adapters import StandIn, adapt
 from ckptio.resume.buckets import RandomStateAndBuckets
 from ckptio.resume.modules import ModuleState, Named, as_it_is
-from ckptio.resume.optimizers import OptimizerState, local
+from ckptio.resume.optimizers import OptimizerState
 from ckptio.resume.portable import Place, Portable
 from ckptio.resume.saved import ByRankTrees, Saved
 from ckptio.tensors.flatten import Flat, Inline, Targets, is_dense
-from ckptio.tensors.shards import Leaf, Sharded, Unsupported, parts
+from ckptio.tensors.shards import Sharded, Unsupported
 
 RANDOM = "ckptio.random"
 
 _SIMPLE = {Tensor, nn.Parameter, int, float, str, bool, bytes, type(None)}
 _ORDER = {"module": 0, "optimizer": 1, "random": 4, "loader": 3}
-_MOMENTS = {
-    "Adam": 2,
-    "AdamW": 2,
-    "NAdam": 2,
-    "RAdam": 2,
-    "Adamax": 2,
-    "Adadelta": 2,
-    "RMSprop": 1,
-    "Adagrad": 1,
-}
 
 
 class Entry(NamedTuple):
@@ -222,61 +211,6 @@ class State:
                 step()
 
         return apply
-
-    def is_spread(self) -> bool:
-        """Whether its tensors are spread over ranks, so that all of them must take part in a load."""
-        if any(entry.kind == "stand-in" for entry in self.entries):
-            return True
-        targets = Targets()
-        targets.add_tensors(self.tensors)
-        modules, _ = self.modules(loading=False)
-        for entry in self.entries:
-            if entry.kind == "optimizer":
-                value: Any = [p for group in entry.value.param_groups for p in group["params"]]
-            elif entry.kind in ("module", "data"):
-                value = modules[entry.name].values if entry.kind == "module" else entry.value
-            else:
-                value = (
-                    access[0]()
-                    if entry.kind == "object" and (access := objects.accessors(entry.value))
-                    else None
-                )
-            targets.encode(value, entry.name)
-        return any(isinstance(leaf, Sharded) for leaf in targets.leaves)
-
-    def estimate(self, world_size: int) -> int:
-        """About how many bytes this rank will stage."""
-        targets = Targets()
-        targets.add_tensors(self.tensors)
-        modules, known = self.modules(loading=False)
-        weights: list[tuple[Leaf, int]] = []
-        for entry in self.entries:
-            if entry.kind in ("module", "data"):
-                targets.encode(
-                    modules[entry.name].values if entry.kind == "module" else entry.value, entry.name
-                )
-            elif entry.kind == "stand-in":
-                weights += entry.value.expected()
-            elif entry.kind == "optimizer":
-                optimizer = local(entry.value)
-                for group in optimizer.param_groups:
-                    moments = _MOMENTS.get(type(optimizer).__name__, int(bool(group.get("momentum"))))
-                    trained = [p for p in group["params"] if p.requires_grad and id(p) in known]
-                    views = Targets()
-                    views.encode([named.view(p) for p in trained for named in known[id(p)]], entry.name)
-                    weights += [(leaf, moments + bool(group.get("amsgrad"))) for leaf in views.leaves]
-        once = {found[0][1].data_ptr(): leaf for leaf in targets.leaves if (found := parts(leaf))}
-        weights += [(leaf, 1) for leaf in once.values()]
-        return sum(_share(leaf, world_size) * weight for leaf, weight in weights)
-
-
-def _share(leaf: Leaf, world_size: int) -> int:
-    if isinstance(leaf, Tensor):
-        return leaf.nbytes // world_size
-    return min(
-        sum(tensor.nbytes for tensor in leaf.tensors),
-        torch.Size(leaf.shape).numel() * leaf.dtype.itemsize // world_size,
-    )
 
 
 def is_skipped(name: str, skip: Collection[str]) -> bool:

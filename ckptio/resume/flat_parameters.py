@@ -38,7 +38,7 @@ def originals(wrapper: Any, loading: bool) -> Iterator[Original]:
         raise NotImplementedError(
             "FSDP1 over tensor parallel is not supported; use FSDP2 (fully_shard) for it"
         )
-    if loading and handle.uses_sharded_strategy and not handle.is_sharded(flat):
+    if loading and handle.uses_sharded_strategy and _is_gathered(handle):
         # A forward pass with no backward leaves the root gathered, and it would go on using that copy.
         handle.reshard(True)
         handle.post_reshard()
@@ -64,6 +64,12 @@ def originals(wrapper: Any, loading: bool) -> Iterator[Original]:
         else:
             own = partial(_view, tuple(shape), start, team, 0, count)
             yield Original(places, tuple(shape), in_flat(shard), flat._params[at], own)
+
+
+def _is_gathered(handle: Any) -> bool:
+    """After a pass under `no_grad` the parameter is its shard again, but the gathered copy is still there."""
+    flat = handle.flat_param
+    return not handle.is_sharded(flat) or (hasattr(flat, "_full_param_padded") and not handle.needs_unshard())
 
 
 def _view(shape: tuple[int, ...], start: int, team: int, first: int, count: int, tensor: Tensor) -> Sharded:

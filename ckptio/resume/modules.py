@@ -18,6 +18,7 @@ from ckptio.tensors.shards import Sharded, is_dtensor, replicated
 
 WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _EXTRA = "_extra_state"
+_AVERAGING = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook", "powerSGD_hook")
 
 
 class Named(NamedTuple):
@@ -162,15 +163,33 @@ def _is_data_parallel(module: nn.Module) -> bool:
 
 
 def _replicas(module: nn.Module) -> dict[int, int]:
-    """The team of each parameter that DDP keeps equal, by id. A hook, such as local SGD's, may not keep that."""
-    if not isinstance(module, DistributedDataParallel) or module._comm_hooks:
+    """The team of each parameter that DDP keeps equal, by id: those that only averaged gradients change."""
+    if not isinstance(module, DistributedDataParallel) or not module.require_backward_grad_sync:
         return {}
+    if not all(_averages(hook) for hook, _ in module._comm_hooks):
+        return {}
+    # Such a table shortens the rows that its own rank looks up.
+    clipped = {
+        id(found.weight)
+        for found in module.modules()
+        if isinstance(found, nn.Embedding | nn.EmbeddingBag) and found.max_norm is not None
+    }
     team = min(dist.get_process_group_ranks(module.process_group))
     return {
         id(parameter): team
         for key, parameter in module.module.named_parameters()
-        if key not in module.parameters_to_ignore and not is_dtensor(parameter)
+        if parameter.requires_grad
+        and key not in module.parameters_to_ignore
+        and not (is_dtensor(parameter) or id(parameter) in clipped)
     }
+
+
+def _averages(hook: object) -> bool:
+    """Whether a communication hook is known to give every rank the same gradients. Local SGD's does not."""
+    return (
+        getattr(hook, "__module__", "").startswith("torch.distributed.algorithms.")
+        and getattr(hook, "__name__", "") in _AVERAGING
+    )
 
 
 def _loads_itself(module: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """Optimizers, with their state under the names of the parameters and not their positions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -21,6 +21,8 @@ from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, replicated
 
 # How a step is computed is the choice of the machine that resumes.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+_LOOSE = "loose_state"
+"""What an optimizer keeps in its `state` under keys that are no parameters."""
 _ALWAYS_LIKE_THE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 
 
@@ -32,10 +34,13 @@ def local(optimizer: Optimizer) -> Optimizer:
     )
 
 
+def is_torchs(kind: type) -> bool:
+    """Whether a class of optimizer is torch's own, so that its ways are known."""
+    return kind.__module__.startswith("torch.optim.")
+
+
 def family(optimizer: Optimizer) -> str:
-    return next(
-        kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim")
-    )
+    return next(kind.__name__ for kind in type(optimizer).__mro__ if is_torchs(kind))
 
 
 def _is_like(value: object, key: object, parameter: Tensor) -> bool:
@@ -80,7 +85,7 @@ class OptimizerState:
                 ]
                 for key, found in self._named.items()
             }
-        if not type(self._optimizer).__module__.startswith("torch.optim."):
+        if not is_torchs(type(self._optimizer)):
             # DDP vouches for the parameters, but an unknown optimizer may keep moments of its own on each rank.
             self._named = {
                 key: [
@@ -114,7 +119,10 @@ class OptimizerState:
             | {"params": self.keys(group)}
             for found, group in zip(settings, self._outer.param_groups, strict=True)
         ]
-        return {**packed, "state": state, "param_groups": Inline(groups), "type": family(self._optimizer)}
+        tree = {**packed, "state": state, "param_groups": Inline(groups), "type": family(self._optimizer)}
+        if loose := packed["state"].keys() - set(positions):
+            tree[_LOOSE] = {key: value for key, value in packed["state"].items() if key in loose}
+        return tree
 
     def _offer_for_later(self, flat: Flat) -> None:
         """Mark the state that only torch's own operations can write to, since those respect copy-on-write.
@@ -122,7 +130,7 @@ class OptimizerState:
         On CUDA they do not: the `_foreach_` kernels and captured graphs write to the memory as it is.
         """
         optimizer = self._optimizer
-        if not type(optimizer).__module__.startswith("torch.optim."):
+        if not is_torchs(type(optimizer)):
             return
         flat.optimizers.append(optimizer)
         for group in optimizer.param_groups:
@@ -161,7 +169,7 @@ class OptimizerState:
         ]
         trees = saved.merge(rest, self.name, None, saved.settle)
         states = trees.pop("state")
-        extra = saved.decode(trees, self.name, lambda name, tag: saved.fresh(name, saved.copy(name), tag))
+        extra = saved.decode(trees, self.name, _fresh(saved, next(iter(self._parameters), None)))
         planned = {
             parameter: self._plan_state(saved, parameter, group, states)
             for group in self._optimizer.param_groups
@@ -233,26 +241,35 @@ class OptimizerState:
             for name, key, tree in members(states[named.key], prefix) or ():
                 key = saved.decode(key, prefix, lambda name, tag: None)()
                 if not (type(tree) is list and tree[0] in LEAF_TAGS and tree[0] != "ndarray"):
-                    planned[key] = saved.decode(
-                        tree, name, lambda name, tag: saved.fresh(name, saved.copy(name), tag)
-                    )
+                    planned[key] = saved.decode(tree, name, _fresh(saved, parameter))
                     continue
                 copy = saved.copy(name)
-                like = key != "step" and copy.shape == named.shape
+                model, shape = parameter, named.shape
+                if self._keeps_local(parameter, copy):
+                    model = parameter._local_tensor  # type: ignore[attr-defined]
+                    shape = tuple(model.shape)
+                like = key != "step" and copy.shape == shape
                 if key in _ALWAYS_LIKE_THE_PARAMETER and not like:
-                    saved.problems.append(f"{name!r} has the shape {named.shape} here and {copy.shape} there")
+                    saved.problems.append(f"{name!r} has the shape {shape} here and {copy.shape} there")
                     continue
                 if key not in tensors:
                     beside = (
                         tree[0] == "cuda" if key != "step" else group.get("capturable") or group.get("fused")
                     )
                     tensors[key] = _allocate(
-                        parameter, live.get(key), copy, saved.dtype(copy), like, bool(beside)
+                        model, live.get(key), copy, saved.dtype(copy), like, bool(beside)
                     )
                     planned[key] = lambda tensor=tensors[key]: tensor  # type: ignore[misc]
                 target = named.view(tensors[key]) if like else tensors[key]
                 saved.fill(name, target if isinstance(target, Sharded) else as_leaf(target))
         return planned
+
+    def _keeps_local(self, parameter: Any, copy: Copy) -> bool:
+        """Whether the state of a DTensor was a plain tensor, as an optimizer makes from the local shard."""
+        if not is_dtensor(parameter) or is_torchs(type(self._optimizer)):
+            return False
+        by_rank = 0 < len(copy.ranks) < parameter.device_mesh.size()
+        return bool(by_rank or copy.shape == parameter._local_tensor.shape != parameter.shape)
 
     def _apply(
         self, settings: list[dict[str, Any]], state: dict[Tensor, dict[Any, Any]], extra: dict[str, Any]
@@ -270,6 +287,7 @@ class OptimizerState:
             optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks
         )
         by_position = {at: state[p] for at, p in enumerate(self._parameters) if custom and p in state}
+        by_position |= extra.pop(_LOOSE, {})
         optimizer.load_state_dict({**extra, "state": by_position, "param_groups": groups})
         for parameter, values in state.items():
             loaded = optimizer.state[parameter]
@@ -281,6 +299,12 @@ class OptimizerState:
                 group.update(found)
 
 
+def _fresh(saved: Saved, parameter: Tensor | None) -> Callable[[str, str], Any]:
+    """Makes new tensors. Those that were on a GPU go to the parameter's, which need not be the current one."""
+    device = parameter.device if parameter is not None and parameter.is_cuda else None
+    return lambda name, tag: saved.fresh(name, saved.copy(name), tag, device if tag == "cuda" else None)
+
+
 def _was_cast(given: object, loaded: object) -> bool:
     """Whether `loaded` is what torch's loading made of `given`, and not a subclass's own doing."""
     if isinstance(given, Tensor) and isinstance(loaded, Tensor):
@@ -288,11 +312,18 @@ def _was_cast(given: object, loaded: object) -> bool:
     return type(given) is type(loaded) and isinstance(given, list | tuple | dict | str)
 
 
+def _is_factored(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    return len(shape) == len(whole) > 0 and all(
+        size in (1, full) for size, full in zip(shape, whole, strict=True)
+    )
+
+
 def _settings_at(groups: list[dict[str, Any]], at: int) -> dict[str, Any]:
     group = groups[at] if at < len(groups) else {}
     return {key: value for key, value in group.items() if key not in ("params", *_IMPLEMENTATION)}
 
 
+@torch.inference_mode(False)  # A step could not change what is made in that mode.
 def _allocate(
     parameter: Any, live: object, copy: Copy, dtype: torch.dtype, like: bool, beside: bool
 ) -> Tensor:
@@ -306,7 +337,7 @@ def _allocate(
         # A flat parameter may be padded, and nothing fills the padding.
         make = torch.empty_like if parameter.shape == copy.shape and parameter.ndim != 1 else torch.zeros_like
         return make(parameter.detach(), dtype=dtype)
-    if is_dtensor(parameter) and len(copy.shape) == parameter.ndim > 0:
+    if is_dtensor(parameter) and _is_factored(copy.shape, parameter.shape):
         from torch.distributed import tensor as dtensor
 
         # A factored moment is sharded along the dimensions that it shares with its parameter.

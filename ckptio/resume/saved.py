@@ -176,7 +176,8 @@ class Saved:
         self.checkpoint.locate(name, copy, whole(copy.shape))  # Allocate only what the files can fill.
         if device is None:
             device = torch.device("cuda" if tag == "cuda" and torch.cuda.is_available() else "cpu")
-        tensor = torch.empty(copy.shape, dtype=self.dtype(copy), device=device)
+        with torch.inference_mode(False):  # Training could not change what is made in that mode.
+            tensor = torch.empty(copy.shape, dtype=self.dtype(copy), device=device)
         self.filler.want(name, copy, tensor)
         return tensor.numpy() if tag == "ndarray" else tensor
 

@@ -14,6 +14,7 @@ from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.records import Pieces
 from ckptio.format.regions import Region, intersect, slices, whole
 from ckptio.store.writers import Share, Writer
+from ckptio.tensors import likeness
 from ckptio.tensors.channel import Channel
 from ckptio.tensors.flatten import DTYPE_NAMES, Flat
 from ckptio.tensors.planner import Plan, Planner, Schema, Stake
@@ -70,7 +71,7 @@ def _views(leaf: Leaf) -> list[object]:
 
 
 def _digest(leaves: Sequence[Leaf]) -> bytes:
-    return Stream([tensor for leaf in leaves for _, tensor in parts(leaf)]).digest()
+    return likeness.digest([tensor for leaf in leaves for _, tensor in parts(leaf)])
 
 
 def agree_on_plan(channel: Channel, what: str, flat: Flat, form: Form) -> Plan:

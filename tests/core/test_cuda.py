@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import ckptio
@@ -111,3 +112,41 @@ def _two_ranks(url):
 
 def test_shards_move_and_nobody_touches_another_device(url):
     run(2, _two_ranks, url)
+
+
+def _alike_at_first(url):
+    torch.manual_seed(0)
+    weight = torch.randn(3000, 1000).to(_own_device())
+    with ckptio.Checkpointer(url, {"w": weight}) as checkpointer:
+        sizes = [checkpointer.save(1).result().size]
+        weight[-1, -1] = rank()
+        sizes.append(checkpointer.save(2).result().size)
+        weight.zero_()
+        checkpointer.resume()
+    return [size // weight.nbytes for size in sizes], weight[-1, -1].item()
+
+
+def test_replicas_are_stored_once_until_they_differ(url):
+    assert run(2, _alike_at_first, url) == [([1, 2], 0), ([1, 2], 1)]
+
+
+def _over_nccl(url, stop):
+    """FSDP2 with a GPU for each rank, in a group of its own beside the default one."""
+    device = _own_device()
+    mesh = torch.distributed.DeviceMesh.from_group(dist.new_group(backend="nccl"), "cuda")
+    torch.manual_seed(0)
+    model = fully_shard(nn.Linear(1001, 1001).to(device), mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}) as checkpointer:
+        for _ in range(checkpointer.resume(), stop):
+            optimizer.zero_grad()
+            model(torch.randn(4, 1001, device=device) + rank()).square().mean().backward()
+            optimizer.step()
+        checkpointer.save(stop)
+    return model.weight.to_local().detach().cpu()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_fsdp2_over_nccl_continues_exactly(url):
+    run(2, _over_nccl, url / "cut", 2)
+    assert_same(run(2, _over_nccl, url / "cut", 4), run(2, _over_nccl, url / "whole", 4))

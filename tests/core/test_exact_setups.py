@@ -1,0 +1,114 @@
+"""Less usual ways to train continue bit for bit too."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import ckptio
+from ckptio.tensors import likeness
+from tests.core.training import Net, assert_same, rank
+from tests.support.ranks import run
+
+
+class Model(nn.Module):
+    """With `drifting`, its forward pass changes two parameters in a way of each rank's own."""
+
+    def __init__(self, drifting):
+        super().__init__()
+        self.net, self.wide = Net(range(1)), nn.Sequential(nn.Linear(7, 150), nn.Linear(150, 7))
+        self.table = nn.Embedding(50, 7, max_norm=1.0 if drifting else None)
+        self.code = nn.Parameter(torch.zeros(7), requires_grad=False) if drifting else None
+
+    def forward(self, x):
+        x = self.net(x) + self.table((x[:, 0].abs() * 20).long() % 50)
+        if self.code is not None:
+            x = x - self.code.data.lerp_(x.detach().mean(0), 0.1)
+        return self.wide(x)
+
+
+class Homemade(torch.optim.Optimizer):
+    """Keeps a count under a key that is no parameter, and its moments for the local shards only."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        self.state["count"] = self.state.get("count", torch.zeros(())) + 1
+        for parameter in self.param_groups[0]["params"]:
+            weight, gradient = (_local(tensor) for tensor in (parameter, parameter.grad))
+            moment = self.state[parameter].setdefault("exp_avg", torch.zeros_like(weight))
+            weight.sub_(moment.lerp_(gradient, 0.1) / self.state["count"])
+
+
+def _local(tensor):
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _train(url, stop, setup):
+    torch.manual_seed(0)
+    model = Model(drifting="drifting" in setup)
+    if "ddp" in setup:
+        model = DDP(model)
+    if "hook" in setup:
+        model.register_comm_hook(None, allreduce_hook)
+    if "replicate" in setup:
+        replicate(model)
+    if "fsdp1" in setup:
+        model = FSDP(model, device_id=torch.device("cpu"))
+    if "fsdp2" in setup:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = (Homemade if "homemade" in setup else torch.optim.AdamW)(model.parameters())
+    if "evaluation" in setup:
+        with torch.no_grad():
+            model(torch.ones(2, 7))
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}, background=False) as checkpointer:
+        with torch.inference_mode() if "inference" in setup else nullcontext():
+            start = checkpointer.resume()
+        for step in range(start, stop):
+            optimizer.zero_grad()
+            batch = torch.randn(4, 7, generator=torch.Generator().manual_seed(10 * step + rank()))
+            model(batch).square().mean().backward()
+            optimizer.step()
+        checkpointer.save(stop)
+    return [_local(parameter).detach() for parameter in model.parameters()]
+
+
+@pytest.mark.parametrize(
+    ("world", "setup"),
+    [
+        (1, "homemade"),
+        (1, "resume in inference mode"),
+        (2, "homemade under fsdp2"),
+        (2, "fsdp1 after an evaluation"),
+        (2, "ddp with drifting parameters"),
+        (2, "ddp with a hook"),
+        (3, "replicate"),
+    ],
+)
+def test_a_run_continues_exactly(url, world, setup):
+    expected = run(world, _train, url / "whole", 5, setup)
+    run(world, _train, url / "cut", 3, setup)
+    assert_same(run(world, _train, url / "cut", 5, setup), expected)
+
+
+def test_the_digest_for_gpus_sees_every_bit_and_no_stride():
+    """The same torch calls, on the CPU."""
+    keys = likeness.make_keys()
+    data = torch.randint(256, (2049, 2051), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    sums = likeness.boil_down(data, keys)
+    unaligned = torch.cat([data[0, :1], data.view(-1)])[1:]
+    for same in (data.t().contiguous().t(), unaligned):
+        assert torch.equal(likeness.boil_down(same, keys), sums)
+    for at in (0, 3, (4 << 20) - 1, 4 << 20, -1):
+        changed = data.clone()
+        changed.view(-1)[at] ^= 0x80
+        assert (likeness.boil_down(changed, keys) != sums).sum() == len(keys)
