@@ -89,7 +89,7 @@ class S3Backend(Backend):
 
     def create(self, path: str, data: bytes) -> bool:
         # Until the store has been seen to honour the condition, the reads before and after are all that
-        # guards a file. Either read also lets a try after a lost reply recognise its own write.
+        # guards a file. A later try always reads first: a write or a refusal may have lost its reply.
         def holds_data() -> bool | None:
             try:
                 return self.get(path, len(data) + 1) == data
@@ -97,7 +97,8 @@ class S3Backend(Backend):
                 return None
 
         def once() -> bool:
-            if self._condition != "honours" and (held := holds_data()) is not None:
+            look = self._condition != "honours" or self._client.repeating
+            if look and (held := holds_data()) is not None:
                 return held
             if self._put_if_absent(path, data):
                 if self._condition is None and len(data) <= _LARGEST_PROBE:

@@ -100,6 +100,7 @@ class Client:
 
         def again() -> T:
             nonlocal fault
+            self._tries.repeating = True  # Each time, since `once` may retry something of its own.
             log.info("Trying again to %s: %s", what, redact(str(fault), self._options))
             try:
                 return once()
@@ -108,7 +109,6 @@ class Client:
                 raise
 
         if fault.passing:
-            self._tries.repeating = True
             try:
                 return tenacity.Retrying(
                     retry=tenacity.retry_if_exception(lambda error: error is fault and fault.passing),

@@ -245,8 +245,10 @@ def test_a_store_that_honours_the_condition_gets_one_request_for_a_file(backend,
     assert backend.create("commit", b"mine")
     assert [(method, headers["If-None-Match"]) for method, _, headers in proxy.requests] == [("PUT", "*")]
     assert not backend.create("commit", b"theirs")
-    proxy.inject(faults.lose_reply, times=1)
+    proxy.inject(faults.reset, times=2, method="PUT")
+    proxy.inject(faults.lose_reply, method="PUT")
     assert backend.create("next", b"mine")
+    proxy.heal()
     proxy.inject(error(501, "NotImplemented"), where=lambda exchange: "If-None-Match" in exchange.headers)
     with pytest.raises(StorageError, match="NotImplemented"):
         backend.create("commit", b"theirs")
