@@ -3,6 +3,7 @@
 On a local disk the same calls are harmless and cheap, so nothing here asks what the file system is.
 """
 
+import errno
 import os
 import re
 from collections.abc import Callable
@@ -40,7 +41,10 @@ def insisting(action: Callable[[str], T], path: str) -> T:
     """Do something to an absolute path, and believe "no such file" only when it comes from the server."""
     try:
         return action(path)
-    except FileNotFoundError:
+    except OSError as error:
+        # A handle goes stale when another client deletes what it names. A new look-up says what is there now.
+        if error.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
         _forget_absence(path)
     return action(path)
 

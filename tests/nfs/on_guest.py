@@ -5,6 +5,9 @@ import io
 import os
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+from unittest import mock
 
 from ckptio.backends import open_backend
 
@@ -34,6 +37,27 @@ def hold_open(folder, path):
             yield
             data = bytes(stream.take(100))
         yield data
+
+    READERS.append(reader())
+    next(READERS[-1])
+
+
+def hold_listing(folder, inner):
+    """Begin a listing, and stop it once it has opened the folder."""
+    gate, scandir = Barrier(2, timeout=60), os.scandir
+
+    def held(fd):
+        os.scandir = scandir
+        gate.wait()
+        gate.wait()
+        return scandir(fd)
+
+    def reader():
+        with mock.patch("os.scandir", held), ThreadPoolExecutor() as pool:
+            listing = pool.submit(names, folder, inner)
+            yield gate.wait()
+            gate.wait()
+        yield listing.result()
 
     READERS.append(reader())
     next(READERS[-1])

@@ -109,6 +109,14 @@ def test_a_file_that_is_deleted_under_a_reader_is_whole_or_not_found(clients, fo
     assert outcome in (b"data", None)
 
 
+def test_a_folder_that_is_deleted_under_a_listing_is_empty(clients, folder):
+    one, two = clients
+    one.call(os.makedirs, f"{folder}/a")
+    two.call(on_guest.hold_listing, folder, "a")
+    one.call(backend, folder, "delete_folder", "a")
+    assert two.call(on_guest.read_held) == []
+
+
 def test_deleting_an_open_file_shows_no_leftover(clients, folder):
     one, _ = clients
     one.call(write, folder, "a/file", b"data")
