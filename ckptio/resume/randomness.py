@@ -1,66 +1,31 @@
 """A rank's Python, NumPy, torch and CUDA random state."""
 
 from collections.abc import Callable, Mapping
+from math import gcd
 from typing import Any
 
 import torch
 
 from ckptio.errors import StateMismatchError
 from ckptio.log import log
-from ckptio.resume import generators, updates
+from ckptio.resume import generators, gpus, updates
 from ckptio.resume.portable import Place, Portable
 
 BUCKETS = "buckets"
 """Stored beside the generators' states; see buckets.py."""
 _SAMPLED_RANKS = 96
 
-_waiting_for_cuda: bytes | int | None = None  # What a restore has queued until CUDA starts.
 _restored: tuple[dict[str, Any], int] | None = None  # The last restore, and `updates.count()` at that time.
 
 
-def _device() -> int:
-    """The current GPU, unless the script has put its model on another without making that current."""
-    current = torch.cuda.current_device()
-    used = (n for n in (current, *range(torch.cuda.device_count())) if torch.cuda.memory_reserved(n))
-    return next(used, current)
-
-
 def get_all() -> dict[str, Any]:
-    """Every global generator's state. Never starts CUDA, and touches this rank's device only."""
-    cuda = _waiting_for_cuda
-    if torch.cuda.is_initialized():
-        cuda = torch.cuda.get_rng_state(_device()).numpy().tobytes()
-    return generators.get_globals() | ({} if cuda is None else {"cuda": cuda})
+    """Every global generator's state. Never starts CUDA."""
+    return generators.get_globals() | gpus.get_states()
 
 
 def set_all(states: Mapping[str, Any]) -> None:
     generators.set_globals(states)
-    if "cuda" in states:
-        _set_cuda(states["cuda"])
-
-
-def _set_cuda(state: bytes | int) -> None:
-    """Give CUDA a state or a seed, now or when it starts."""
-    global _waiting_for_cuda
-
-    def give(generator: torch.Generator) -> None:
-        if isinstance(state, int):
-            generator.manual_seed(state)
-        else:
-            generator.set_state(generators.as_tensor(state))
-
-    def give_all() -> None:
-        # The rank has not chosen its device yet. Setting a generator creates no context on its device.
-        for generator in torch.cuda.default_generators:
-            give(generator)
-
-    if torch.cuda.is_initialized():
-        give(torch.cuda.default_generators[_device()])
-    else:
-        # torch runs queued seeds after all other queued calls, so a queued `set_rng_state` would lose to the
-        # `manual_seed` at the top of the script. Queued as the newest seed, this runs last.
-        _waiting_for_cuda = state
-        torch.cuda._lazy_call(give_all, seed_all=True)
+    gpus.set_states(states)
 
 
 def take_restored() -> dict[str, Any] | None:
@@ -74,7 +39,7 @@ def _sharing(states: list[Any], world_size: int) -> int:
     """How many neighbouring ranks of the new job share a stream, given each old rank's state."""
     run = next((rank for rank, state in enumerate(states) if state != states[0]), len(states))
     regular = len(states) % run == 0 and all(s == states[r - r % run] for r, s in enumerate(states))
-    return run if regular and world_size % run == 0 else 1
+    return gcd(run, world_size) if regular else 1
 
 
 def _for_new_world(place: Place, saved: Mapping[int, Any], saved_world_size: int) -> dict[str, Any]:
@@ -85,7 +50,7 @@ def _for_new_world(place: Place, saved: Mapping[int, Any], saved_world_size: int
     last = saved[max(saved)]
     states, derived = {}, []
     for kind, first in ranks[0].items():
-        if kind == BUCKETS:
+        if kind in (BUCKETS, gpus.ALL):
             continue
         column = [rank.get(kind) for rank in ranks]
         if len(column) > 1 and all(state == first for state in [*column, last.get(kind)]):
@@ -93,7 +58,7 @@ def _for_new_world(place: Place, saved: Mapping[int, Any], saved_world_size: int
             continue
         derived.append(kind)
         stream = (place.world_size, place.rank // _sharing(column, place.world_size))
-        if kind == "cuda":
+        if kind == gpus.OWN:
             states[kind] = generators.derive_seed(first, *stream)
         else:
             states[kind] = generators.derive_state(kind, first, *stream)
@@ -129,9 +94,9 @@ class RandomState(Portable):
         def apply() -> None:
             global _restored
             set_all(states)
-            if "cuda" not in states:
+            if gpus.OWN not in states:
                 # CUDA had not started, so it would have begun from the seed that `manual_seed` gave torch.
-                torch.cuda.manual_seed_all(torch.initial_seed())
+                gpus.seed(torch.initial_seed())
             _restored = (states, updates.count())
 
         return apply
