@@ -109,9 +109,10 @@ class _Global:
         set_state(self.generator, state)
 
 
-# Loaders read the global generators around every batch. Python and NumPy convert their 625 words one by one,
-# which takes up to 80 microseconds; copying the memory takes less than one. The classes below do that, and
-# are used only if they give what the generator's own methods give.
+# Loaders read the global generators around every batch, and may swap two streams in and out. Python and NumPy
+# convert their 625 words one by one, which takes up to 80 microseconds; copying the memory takes less than
+# one. The classes below do that, and are used only if they give what the generator's own methods give. While
+# the memory stays as it was, they give the same object again, which makes comparing free too.
 
 
 def _memory(address: int, size: int) -> Any:
@@ -129,16 +130,22 @@ class _Python(_Global):
     def __init__(self, generator: Any) -> None:
         super().__init__(generator)
         self._fields = _fields(generator, _random.Random)
+        self._seen = b""
+        self._state: Any = None
 
     def get(self) -> Any:
-        raw = self._fields.raw
-        return raw[4 : _TWISTER.size] + raw[:4], self.generator.gauss_next
+        raw, gauss = self._fields.raw, self.generator.gauss_next
+        if raw != self._seen or gauss is not self._state[1]:
+            self._seen, self._state = raw, (raw[4 : _TWISTER.size] + raw[:4], gauss)
+        return self._state
 
     def set(self, state: Any) -> None:
         words, gauss = state
-        if len(words) != _TWISTER.size or int.from_bytes(words[-4:], "little") > _WORDS:
+        index = words[-4:]
+        if len(words) != _TWISTER.size or int.from_bytes(index, "little") > _WORDS:
             raise ValueError("This is not the state of a Python random generator.")
-        self._fields.raw, self.generator.gauss_next = words[-4:] + words[:-4], gauss
+        self._fields.raw, self.generator.gauss_next = index + words[:-4], gauss
+        self._seen, self._state = self._fields.raw, (words, gauss)
 
 
 class _NumPy(_Global):
@@ -150,25 +157,74 @@ class _NumPy(_Global):
         twister = type(self._bits) is np.random.MT19937
         self._words = _memory(self._bits.ctypes.state_address, _TWISTER.size) if twister else None
         self._fields = _fields(generator, np.random.RandomState)
-        self._seen = b""
-        self._rest: dict[str, Any] = {}
+        self._seen = self._seen_words = b""
+        self._state: dict[str, Any] = {}
 
     def get(self) -> Any:
         if self._words is None or self.generator._bit_generator is not self._bits:
             return super().get()
-        if (fields := self._fields.raw) != self._seen:
-            self._seen, self._rest = fields, super().get()
-        raw = self._words.raw
-        return self._rest | {"state": {"key": ("<u4", raw[:-4]), "pos": int.from_bytes(raw[-4:], "little")}}
+        fields, raw = self._fields.raw, self._words.raw
+        if fields != self._seen:
+            self._state = super().get()
+        elif raw != self._seen_words:
+            words = {"key": ("<u4", raw[:-4]), "pos": int.from_bytes(raw[-4:], "little")}
+            self._state = self._state | {"state": words}
+        self._seen, self._seen_words = fields, raw
+        return self._state
 
     def set(self, state: Any) -> None:
         usual = self._words is not None and self._fields.raw == self._seen
-        if usual and state | {"state": None} == self._rest | {"state": None}:
+        if usual and state == self._state | {"state": state["state"]}:
             (_, key), index = state["state"]["key"], state["state"]["pos"]
             if len(key) == 4 * _WORDS and 0 <= index <= _WORDS:
-                self._words.raw = key + index.to_bytes(4, "little")  # type: ignore[union-attr]
+                self._words.raw = self._seen_words = key + index.to_bytes(4, "little")  # type: ignore[union-attr]
+                self._state = state
                 return
         super().set(state)
+
+
+class _Torch(_Global):
+    """The memory only tells whether the state has changed. The state passes through torch's own methods."""
+
+    _SIZE = 2544  # The seed, the twister, and a spare normal variate of each precision.
+
+    def __init__(self, generator: Any) -> None:
+        super().__init__(generator)
+        start = self._start()
+        self._engine = None if start is None else _memory(generator._cdata + start, self._SIZE)
+        self._seen = self._state = b""
+        self._buffer = bytearray(get_state(generator))
+        self._tensor = torch.frombuffer(self._buffer, dtype=torch.uint8)
+
+    def _start(self) -> int | None:
+        """Where the seed lies in a generator, if every sort of draw is seen to change what follows it."""
+        seed = 0x0123456789ABCDEF
+        trial: Any = torch.Generator().manual_seed(seed)
+        start: int = _memory(trial._cdata, 256).raw.find(seed.to_bytes(8, sys.byteorder))
+        if start < 0:
+            return None
+        engine = _memory(trial._cdata + start, self._SIZE)
+        seen = {engine.raw}
+        # Every second variate only uses up the spare one.
+        for dtype in (torch.float32, torch.float32, torch.float64, torch.float64):
+            torch.randn((), generator=trial, dtype=dtype, device="cpu")
+            seen.add(engine.raw)
+        return start if len(seen) == 5 else None
+
+    def get(self) -> Any:
+        if self._engine is None:
+            return super().get()
+        if (raw := self._engine.raw) != self._seen:
+            self._seen, self._state = raw, _tensor_bytes(self.generator.get_state())
+        return self._state
+
+    def set(self, state: Any) -> None:
+        if self._engine is None or type(state) is not bytes or len(state) != len(self._buffer):
+            super().set(state)
+            return
+        self._buffer[:] = state
+        self.generator.set_state(self._tensor)
+        self._seen, self._state = self._engine.raw, state
 
 
 def _fastest(direct: type[_Global], generator: Any) -> _Global:
@@ -180,10 +236,9 @@ def _fastest(direct: type[_Global], generator: Any) -> _Global:
 _GLOBALS = {
     "python": _fastest(_Python, random.random.__self__),  # type: ignore[attr-defined]
     "numpy": _fastest(_NumPy, np.random.random.__self__),  # type: ignore[attr-defined]
-    "torch": _Global(torch.default_generator),
+    "torch": _fastest(_Torch, torch.default_generator),
 }
-_get_python, _get_numpy = _GLOBALS["python"].get, _GLOBALS["numpy"].get
-_get_torch = torch.default_generator.get_state
+_get_python, _get_numpy, _get_torch = (known.get for known in _GLOBALS.values())
 
 
 def is_global(generator: object) -> bool:
@@ -192,7 +247,7 @@ def is_global(generator: object) -> bool:
 
 def get_globals() -> dict[str, Any]:
     """The states of this process's three global CPU generators, by kind."""
-    return {"python": _get_python(), "numpy": _get_numpy(), "torch": _tensor_bytes(_get_torch())}
+    return {"python": _get_python(), "numpy": _get_numpy(), "torch": _get_torch()}
 
 
 def set_globals(states: Mapping[str, Any]) -> None:
@@ -204,4 +259,6 @@ def set_globals(states: Mapping[str, Any]) -> None:
 
 def changed(states: Mapping[Any, Any], before: Mapping[Any, Any]) -> dict[Any, Any]:
     """Those of `states` that are not as they were before."""
+    if states == before:
+        return {}
     return {key: state for key, state in states.items() if state != before.get(key)}

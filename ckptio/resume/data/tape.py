@@ -52,12 +52,20 @@ class Tape:
         try:
             return source(*arguments)
         finally:
-            after = get_globals()
-            for kind, state in after.items():
-                if kind in streams:
-                    streams[kind] = state
-                elif state != outer[kind]:
-                    self._draws["later"] = self._draws.get("later", {}) | {kind: outer[kind]}
-                    streams[kind], outer[kind] = state, derive_state(kind, outer[kind])
-            if streams:
-                set_globals({kind: outer[kind] for kind in streams})
+            if (after := get_globals()) != outer or streams:
+                self._part(outer, after)
+
+    def _part(self, outer: dict[str, Any], after: dict[str, Any]) -> None:
+        """Keep the streams that the source has drawn from, and give training its own."""
+        streams = self._streams
+        if len(streams) == len(after):  # It has all of them already.
+            self._streams = after
+            set_globals(outer)
+            return
+        for kind, state in after.items():
+            if kind in streams:
+                streams[kind] = state
+            elif state != outer[kind]:
+                self._draws["later"] = self._draws.get("later", {}) | {kind: outer[kind]}
+                streams[kind], outer[kind] = state, derive_state(kind, outer[kind])
+        set_globals({kind: outer[kind] for kind in streams})
