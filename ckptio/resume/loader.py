@@ -189,6 +189,8 @@ class Resumable(Portable, Generic[T]):
 class _Batches(Iterator[T]):
     """What the user's loop holds. `break` drops it, which is how its pass is known to have been left."""
 
+    _finished = False  # `StatefulDataLoader.__iter__` asks its iterator.
+
     def __init__(self, owner: Resumable[T], running: Pass, outer: Pass | None) -> None:
         self._owner, self._pass, self._outer = owner, running, outer
         self._restores = owner._restores
@@ -245,7 +247,9 @@ def _through_subclass(loader: Any, batches: _Batches[T]) -> Iterator[T]:
     """Run a subclass's own `__iter__`, with `batches` as what it gets from `super().__iter__()`."""
     stand_in = copy.copy(loader)
     source = [batches]
-    vars(stand_in).update(persistent_workers=False, _get_iterator=source.pop)
+    vars(stand_in).update(
+        persistent_workers=False, _iterator=None, _initial_iter_for_state_dict=False, _get_iterator=source.pop
+    )
     for number, batch in enumerate(stand_in, 1):
         if number != batches.delivered:
             raise ConfigError(

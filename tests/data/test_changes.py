@@ -6,8 +6,6 @@ import os
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import ckptio
 from ckptio.resume.data.dealing import Deal
@@ -67,15 +65,23 @@ def test_streaming_batching_methods(tmp_path, shards, alone_with_streaming, meth
     assert method in str(refusal)
 
 
-@given(st.integers(0, 30), st.integers(0, 60), st.integers(1, 6), st.integers(1, 5))
-@settings(derandomize=True, deadline=None, max_examples=150)
-def test_dealing_repeats_only_what_it_must(start, left, replicas, size):
-    deal = Deal(start, start + left, replicas, size, drop_last=False)
-    shares = [deal.share(step, replica) for step in deal.steps() for replica in range(replicas)]
-    places = sorted(place for share in shares for place in share)
-    assert all(1 <= len(share) <= size for share in shares)
-    assert set(places) == set(range(start, start + left))
-    assert len(places) == left or size == 1 or left < replicas
+def test_padding_that_reshuffles_per_stream_batches_is_refused(tmp_path, shards, alone_with_streaming):
+    """Two ranks pad 47 samples to six batches of 8. One rank makes five."""
+    options = {"shards": shards, "data_options": {"epoch_size": 47, "batching_method": "per_stream"}}
+    run(2, train, tmp_path, "streaming", stop=3, **options)
+    [refusal] = outcomes(1, train, tmp_path, "streaming", batch_size=8, **options)
+    assert isinstance(refusal, ckptio.StateMismatchError)
+    assert "per_stream" in str(refusal)
+
+
+def test_dealing_repeats_only_what_it_must():
+    for start, left, replicas, size in itertools.product((0, 7), range(61), range(1, 7), range(1, 6)):
+        deal = Deal(start, start + left, replicas, size, drop_last=False)
+        shares = [deal.share(step, replica) for step in deal.steps() for replica in range(replicas)]
+        places = sorted(place for share in shares for place in share)
+        assert all(1 <= len(share) <= size for share in shares), deal
+        assert set(places) == set(range(start, start + left)), deal
+        assert len(places) == left or size == 1 or left < replicas, deal
 
 
 def test_a_position_per_rank_is_refused_and_can_be_skipped(tmp_path):
@@ -148,6 +154,12 @@ def streaming_refusals(shards):
     ]:
         with pytest.raises(ckptio.StateMismatchError, match=reason):
             move("streaming", {}, {"data_options": options}, shards=shards)
+    # The dataset's batch size says which worker reads which samples.
+    other = {"data_options": {"batch_size": 8}}
+    for before, after in [({}, other), (other, {})]:
+        with pytest.raises(ckptio.StateMismatchError, match="batch_size"):
+            move("streaming", before, after, shards=shards, workers=2)
+    assert len(move("streaming", {}, other, shards=shards)) == 8
 
 
 def test_changed_streaming_settings_are_refused(shards, alone_with_streaming):

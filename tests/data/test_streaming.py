@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import shutil
 import signal
 
 import pytest
@@ -119,10 +120,12 @@ def test_another_job_live_or_killed_changes_nothing(shards):
     run(1, beside_another_job, shards)
 
 
-def cached(shards, cache):
+def cached(shards, cache, **options):
     from streaming import StreamingDataset
 
-    return StreamingDataset(remote=str(shards / "a"), local=str(cache), batch_size=4, predownload=100)
+    return StreamingDataset(
+        remote=str(shards / "a"), local=str(cache), batch_size=4, predownload=100, **options
+    )
 
 
 def killed_after(folder, shards, last):
@@ -215,3 +218,24 @@ def iterated_twice(shards):
 
 def test_a_new_loop_replaces_the_one_before(shards):
     run(1, iterated_twice, shards)
+
+
+def shard_lost(shards, folder, workers):
+    shutil.copytree(shards / "a", folder / "a")
+    last = max((folder / "a").glob("*.mds"))
+    last.rename(folder / "aside")
+    first, seen = wrap(cached(folder, folder / "first", download_retry=1), num_workers=workers), []
+    with pytest.raises(
+        (ckptio.CheckpointError, RuntimeError), match=r"could not fetch a shard|Background thread"
+    ):
+        for numbers, _ in first:
+            seen += numbers
+    (folder / "aside").rename(last)
+    second = wrap(cached(folder, folder / "second"), num_workers=workers)
+    second.load_state_dict(first.state_dict())
+    assert (second.epoch, seen + ids(second)) == (0, list(range(48)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_failed_download_does_not_pass_for_the_end_of_the_epoch(tmp_path, shards, workers):
+    run(1, shard_lost, shards, tmp_path, workers)

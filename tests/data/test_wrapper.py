@@ -138,3 +138,28 @@ def compilations():
 
 def test_noticing_steps_does_not_recompile_an_optimizer():
     assert run(1, compilations) == [1]
+
+
+def torchdata_subclass():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    class Negating(StatefulDataLoader):
+        def __iter__(self):
+            return (-batch for batch in super().__iter__())
+
+    first, second = (ckptio.resumable(Negating(range(4), batch_size=None)) for _ in range(2))
+    batches = iter(first)
+    seen = [next(batches), next(batches)]
+    second.load_state_dict(first.state_dict())
+    return seen + list(second)
+
+
+def test_a_subclass_of_torchdatas_loader_keeps_its_own_iter():
+    assert run(1, torchdata_subclass) == [[0, -1, -2, -3]]
+
+
+def test_a_batch_size_that_grows_is_followed():
+    loader = ckptio.resumable(DataLoader(range(12), batch_size=2, collate_fn=len))
+    assert list(loader) == [2] * 6
+    loader.batch_sampler.batch_size = 5
+    assert (list(loader), len(loader)) == ([5, 5, 2], 3)

@@ -52,6 +52,12 @@ def walk(roots: Mapping[str, object], avoid: object = None) -> Iterator[tuple[Pa
                 queue.extend(((*path, key), value, child) for key, child in _children(value).items())
 
 
+def instances_within(root: object, module: str, name: str) -> list[Any]:
+    """The objects of an optional package's class that `root` is or holds."""
+    reached = walk({"root": root}) if module in sys.modules else ()
+    return [value for _, _, value in reached if instance_of(value, module, name)]
+
+
 def _plain_copy(value: Any, most: float) -> Any:
     """A deep copy of plain data. Raises `TypeError` for anything else, and for too long a container."""
     kind = type(value)

@@ -11,27 +11,20 @@ from ckptio.errors import ConfigError
 from ckptio.format.position import Kind, Position, Worker
 from ckptio.resume import randomness
 from ckptio.resume.data import isolation, sampling, streams
-from ckptio.resume.data.attributes import instance_of, is_stateful
+from ckptio.resume.data.attributes import is_stateful
+from ckptio.resume.data.hugging_face import has_shuffle_buffer
 from ckptio.resume.data.order import Order
 from ckptio.resume.data.passes import Pass, next_turn
-from ckptio.resume.data.reader import Begin, Reader, is_hugging_face
+from ckptio.resume.data.reader import Begin, Reader
 from ckptio.resume.data.tape import Tape
 from ckptio.resume.data.workers import Workers
-
-
-def _buffers(examples: Any) -> bool:
-    """Whether a Hugging Face pipeline has a shuffle buffer, whose samples its `state_dict` leaves out."""
-    if instance_of(examples, "datasets.iterable_dataset", "BufferShuffledExamplesIterable"):
-        return True
-    inner = [getattr(examples, "ex_iterable", None), *getattr(examples, "ex_iterables", ())]
-    return any(_buffers(part) for part in inner if part is not None)
 
 
 def _iterable_kind(dataset: Any) -> Kind:
     if streams.is_streaming(dataset):
         return "streaming" if streams.yields_each_sample(dataset) else "replayed"
-    if is_hugging_face(dataset):
-        return "replayed" if _buffers(dataset._ex_iterable) else "stateful"
+    if has_shuffle_buffer(dataset):
+        return "replayed"
     if is_stateful(dataset):
         return "stateful"
     # An iterator's state is found without calling `iter`, which may read or draw: by the class it returns.

@@ -1,13 +1,13 @@
 """Fits a saved position to the loader of today, or says why it does not fit."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckptio.errors import StateMismatchError
 from ckptio.format.position import SHARED, Position, Worker, from_stored
 from ckptio.resume.data.feed import Feed
-from ckptio.resume.data.reader import is_hugging_face
+from ckptio.resume.data.hugging_face import is_hugging_face
 from ckptio.resume.generators import derive_seed
 from ckptio.resume.portable import Place
 
@@ -27,12 +27,21 @@ def _refusal(place: Place, reason: str) -> StateMismatchError:
     )
 
 
-def _pick(place: Place, saved: Mapping[int, Any], moved: bool) -> Position:
-    if not moved:
+def consulted(place: Place, saved: Collection[int], saved_world_size: int) -> list[int]:
+    """The saved ranks that this rank looks at in a job of another size: the first, and a share of the rest.
+
+    The shares cover all of them, and a refusal on one rank stops every rank. Neighbours share a manifest.
+    """
+    low, high = (rank * saved_world_size // place.world_size for rank in (place.rank, place.rank + 1))
+    return sorted({min(saved), *(rank for rank in range(low, high) if rank in saved)})
+
+
+def _pick(place: Place, saved: Mapping[int, Any], saved_world_size: int) -> Position:
+    if saved_world_size == place.world_size:
         if place.rank not in saved:
             raise _refusal(place, "this rank did not have it when the checkpoint was saved")
         return from_stored(copy.deepcopy(saved[place.rank]), place.name)
-    ranks = [from_stored(saved[rank], place.name) for rank in sorted(saved)]
+    ranks = [from_stored(saved[rank], place.name) for rank in consulted(place, saved, saved_world_size)]
     if len({(at.epoch, at.open, at.samples if at.kind in SHARED else 0) for at in ranks}) > 1:
         raise _refusal(place, "the world size has changed, and the saved ranks stood at different places")
     return copy.deepcopy(ranks[0])
@@ -64,7 +73,7 @@ def fit(
 ) -> tuple[Position, list[str]]:
     """The position to continue from, and what the log should say about it. Changes nothing."""
     moved = saved_world_size != place.world_size
-    at, now = _pick(place, saved, moved), feed.order.layout()
+    at, now = _pick(place, saved, saved_world_size), feed.order.layout()
     before, notes = at.layout, []
     resized = f"it was saved by {saved_world_size} ranks and this job has {place.world_size}"
     if moved and at.kind not in SHARED and (at.open or _holds_state(feed, at)):

@@ -56,7 +56,8 @@ class Order:
                 f"it was saved with {before.workers} workers and now has {now.workers}, and each worker of "
                 "an iterable dataset has a position of its own"
             )
-        if now.batch_size != before.batch_size and (self.kind == "replayed" or now.workers):
+        counted = self.kind == "replayed" or now.workers or any(worker.replay for worker in at.workers)
+        if now.batch_size != before.batch_size and counted:
             return (
                 f"its batch size was {before.batch_size} and is now {now.batch_size}, and this iterable "
                 "dataset's position is counted in batches"

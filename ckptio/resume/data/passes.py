@@ -131,7 +131,7 @@ class Pass:
             worker = at.workers[index]
             if samples is not None:
                 worker.batches += 1
-                worker.replay += at.kind == "replayed" or (at.kind == "stateful" and not self._local)
+                worker.replay += at.kind in ("replayed", "stateful")
             if report:
                 self._take(index, report)
                 if at.kind != "replayed":
@@ -155,9 +155,14 @@ class Pass:
         """Without workers nothing is prefetched, so the user's objects are read only when it matters."""
         at, reader = self.at, self._reader
         if self._local and self.running and at.kind != "replayed":
-            at.attributes = reader.attributes.capture()
-            if reader.stateful and (self._last is not None or at.workers[0].ended):
-                at.workers[0].state = self._reports[0].state = copy.deepcopy(reader.state())
+            worker = at.workers[0]
+            if reader.stateful and (self._last is not None or worker.ended):
+                if (state := reader.state()) is None:
+                    return  # The last good state stays, and the batches since then are read again.
+                worker.state = self._reports[0].state = copy.deepcopy(state)
+                worker.replay = 0
+            if not worker.replay:
+                at.attributes = reader.attributes.capture()
 
     def snapshot(self) -> Position:
         """The position from which this pass would continue."""

@@ -16,6 +16,7 @@ from ckptio.format.position import Kind, Worker
 from ckptio.resume import generators
 from ckptio.resume.data import streams
 from ckptio.resume.data.attributes import Attributes, digest, instance_of, is_stateful
+from ckptio.resume.data.hugging_face import Miscounts, is_hugging_face
 
 FETCH, SKIP, PASS = range(3)
 """What a task asks: deliver a batch; read one and drop it; nothing, so that the next worker has its turn."""
@@ -28,10 +29,6 @@ Reply = tuple[int, int | None, bool, Any, "Report | None"]
 and at times a report."""
 
 _MOST_PLAIN = 100_000  # A dataset's attribute with more items than this is its data, not its state.
-
-
-def is_hugging_face(dataset: object) -> bool:
-    return instance_of(dataset, "datasets.iterable_dataset", "IterableDataset")
 
 
 def thaw(state: Any) -> Any:
@@ -83,9 +80,10 @@ class Reader(Dataset[Reply]):
         self._undo: list[Callable[[], None]] = []
         self._ended, self._fetched = False, 0
         self._reported: dict[str, Any] = {}
+        self._miscounts = Miscounts()
 
-    def state(self) -> dict[str, Any]:
-        """What this reader's objects hold. It may alias them."""
+    def state(self) -> dict[str, Any] | None:
+        """What this reader's objects hold, or None while that cannot be resumed from. It may alias them."""
         state = {}
         if self.in_worker and self.attributes:
             state["attributes"] = self.attributes.capture()
@@ -93,11 +91,12 @@ class Reader(Dataset[Reply]):
             state["dataset"] = self.dataset.state_dict()
         if self.stateful and is_stateful(self._iterator) and self._iterator is not self.dataset:
             state["iterator"] = self._iterator.state_dict()
-        return state
+        return None if not self._ended and self._miscounts.spoil(state) else state
 
     def begin(self, begin: Begin) -> None:
         self.close()
         self._ended, self._fetched, self._reported = False, 0, {}
+        self._miscounts = Miscounts()
         if not self._original:
             self._original.update(random=generators.get_globals() if self.in_worker else {}, state={})
             with suppress(AttributeError):  # Some datasets have no state before they are iterated.
@@ -128,6 +127,7 @@ class Reader(Dataset[Reply]):
                 "one that has none. Return the former, or give the dataset state_dict and load_state_dict."
             )
         if saved and midway:
+            self._miscounts = Miscounts(state)
             generators.set_globals(saved.random)  # The draws of `iter` had been made before the save.
             if "iterator" in state:
                 self._iterator.load_state_dict(state["iterator"])
@@ -159,7 +159,9 @@ class Reader(Dataset[Reply]):
         if self._ended or self._items is None:
             return None, None
         samples = list(islice(self._items, wanted or 1))
-        self._ended = len(samples) < (wanted or 1)
+        if len(samples) < (wanted or 1):
+            streams.check_end(dataset)
+            self._ended = True
         if not samples or (self._ended and self._drop_last):
             return None, None
         return len(samples), self.collate(samples if self._batched else samples[0])
@@ -172,23 +174,27 @@ class Reader(Dataset[Reply]):
             return number, None, asked != PASS, None, None
         count, batch = self._fetch(wanted)
         self._fetched += 1
+        if self._fetched == 1:
+            self.attributes.search()
         report = None
-        check = self._kind == "replayed" and count is not None and self._fetched.bit_count() == 1
-        if check or self._fetched == 1 or (self.in_worker and asked == FETCH and self._due()):
-            report = self._report(digest(batch) if check else None)
+        if self._kind == "replayed" and count is not None and self._fetched.bit_count() == 1:
+            report = self._report(digest(batch))
+        elif self.in_worker and asked == FETCH and self._due():
+            report = self._report(None)
         return number, count, self._ended, batch if asked == FETCH else None, report
 
     def _due(self) -> bool:
-        return self._ended or (self._kind != "replayed" and self._fetched % self._every == 0)
+        regular = self._kind != "replayed" and (self._fetched % self._every == 0 or self._fetched == 1)
+        return regular or self._ended
 
     def _report(self, check: int | None) -> Report | None:
-        if self._fetched == 1:
-            self.attributes.search()
         if not self.in_worker:
             return Report({}, None, check)
+        if (state := self.state()) is None:
+            return None
         before, self._reported = self._reported, generators.get_globals()
-        # Pickled here, because the queue pickles later, in a thread, while the next batch is being read.
-        state, random = self.state(), generators.changed(self._reported, before)
+        random = generators.changed(self._reported, before)
         if self._indexed and not (state or random):
             return None
+        # Pickled here, because the queue pickles later, in a thread, while the next batch is being read.
         return Report(random, pickle.dumps(state) if state else None, check)

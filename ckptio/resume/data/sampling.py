@@ -52,11 +52,11 @@ class Sampling(Order):
         super().__init__(loader, "map")
         batcher: Any = loader.batch_sampler
         self.source: Any = loader.sampler if batcher is None else batcher
-        self.size: int | None = None  # None: each item of the source is a batch.
+        self._batcher: Any = None  # None: each item of the source is a batch.
         self._drop_last, self._lazy = False, False
         if _iterated_by(batcher) in (("torch", "BatchSampler"), ("torchdata", "BatchSampler")):
             # Batching here puts the position in samples, so that it survives a new batch size.
-            self.source, self.size, self._drop_last = batcher.sampler, batcher.batch_size, batcher.drop_last
+            self.source, self._batcher, self._drop_last = batcher.sampler, batcher, batcher.drop_last
             self._lazy = type(batcher).__iter__ is BatchSampler.__iter__
         package, _ = _iterated_by(self.source)
         self.private = package not in ("torch", "torchdata", "builtins", "numpy")
@@ -64,6 +64,11 @@ class Sampling(Order):
         self._loaded = False
         roots = {"sampler": self.source, "generator": loader.generator}
         self.own = Attributes(roots, plain=float("inf"), avoid=loader.dataset)
+
+    @property
+    def size(self) -> int | None:
+        """Read anew each time: a script may raise its batch sampler's `batch_size` as training goes on."""
+        return None if self._batcher is None else self._batcher.batch_size
 
     def fingerprint(self) -> dict[str, Any]:
         return {
@@ -141,13 +146,15 @@ class Sampling(Order):
             )
 
     def _steps(self, reading: "_Reading", at: Position, tape: Tape) -> Iterator[Step]:
-        size, taken, drained = self.size or 1, at.sampler.taken, at.sampler.drained
+        taken, drained, batcher = at.sampler.taken, at.sampler.drained, self._batcher
+        reports = self._stateful and at.layout.workers
         while not drained:
+            size = 1 if batcher is None else batcher.batch_size
             items = tape.pull(reading.take, size)
             taken, drained = taken + len(items), len(items) < size
             if items and not (drained and self._drop_last):
-                state = self._state() if at.layout.workers else None
-                yield items if self.size else items[0], (items, taken, drained, state)
+                state = self._state() if reports else None
+                yield items[0] if batcher is None else items, (items, taken, drained, state)
 
     def snapshot(self, at: Position, last: Step | None) -> Position:
         at = super().snapshot(at, last)

@@ -14,8 +14,9 @@ import numpy as np
 from msgspec.structs import replace
 from torch.utils.data import DataLoader
 
+from ckptio.errors import CheckpointError
 from ckptio.format.position import Layout, Position
-from ckptio.resume.data.attributes import digest, instance_of, walk
+from ckptio.resume.data.attributes import digest, instance_of, instances_within
 from ckptio.resume.data.dealing import Deal
 from ckptio.resume.data.order import Order, Step
 from ckptio.resume.data.tape import Tape
@@ -35,15 +36,26 @@ def yields_each_sample(dataset: object) -> bool:
 
 def within(dataset: object) -> list[Any]:
     """The streaming datasets that a dataset is or holds."""
-    if "streaming" not in sys.modules:
-        return []
-    return [value for _, _, value in walk({"dataset": dataset}) if is_streaming(value)]
+    return instances_within(dataset, "streaming.base.dataset", "StreamingDataset")
+
+
+def check_end(dataset: object) -> None:
+    """When one of streaming's threads fails, its iteration just stops, as if the epoch were over."""
+    if any(hasattr(found, "_event") and found._event.is_set() for found in within(dataset)):
+        raise CheckpointError(
+            "The StreamingDataset stopped before the end of its epoch, because it could not fetch a shard; "
+            "the `concurrent.futures` log has the cause. Remove that cause and resume: no sample is lost."
+        )
 
 
 def _default_nodes(dataset: Any) -> int:
     return int(
         dataset._parallel_rank_world.num_nodes * (64 if dataset.shuffle_algo in ("py1s", "py2s") else 1)
     )
+
+
+def _padded(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 def _slot(node: int, rank_of_node: int, nodes: int) -> int:
@@ -143,6 +155,10 @@ class Streams(Order):
         settings = {name: getattr(dataset, name) for name in names}
         if dataset.shuffle:
             settings |= {"shuffle_algo": dataset.shuffle_algo, "shuffle_block_size": self._given_block}
+        # Streaming deals samples to workers, and mixes streams, in batches of its own size.
+        deals = self.loader.num_workers > 1 or dataset.batching_method != "random"
+        differs = deals and dataset.batch_size != self.loader.batch_size
+        settings["dataset's differing batch_size"] = dataset.batch_size if differs else None
         return {"streams": self._streams, **settings, _NODES: self._nodes}
 
     def _divides(self, canonical: int) -> bool:
@@ -195,6 +211,7 @@ class Streams(Order):
             method == "device_per_stream"
             or now.replicas * (now.batch_size or 1) != before.replicas * (before.batch_size or 1)
             or not self._divides(at.fingerprint[_NODES])
+            or (method == "per_stream" and self._full_batches(at, before) != self._full_batches(at, now))
         ):
             return (
                 f"batching_method={method!r} makes its batches for {before.replicas} ranks on {before.nodes} "
@@ -203,8 +220,13 @@ class Streams(Order):
             )
         return None
 
+    def _full_batches(self, at: Position, layout: Layout) -> list[int]:
+        """Each stream's global batches. Padding to the ranks may fill one more, which reshuffles them all."""
+        nodes, whole = at.fingerprint[_NODES], layout.replicas * (layout.batch_size or 1)
+        return [_padded(_padded(s.choose, nodes), layout.replicas) // whole for s in self._dataset.streams]
+
     def _deal(self, at: Position) -> Deal:
-        stop = -(-self.total() // self._nodes) * self._nodes  # Streaming pads each canonical node.
+        stop = _padded(self.total(), self._nodes)  # Streaming pads each canonical node.
         return Deal(at.samples, stop, at.layout.replicas, at.layout.batch_size or 1, self.loader.drop_last)
 
     def seek(self, at: Position, worker: int, turn: int) -> Seek:
