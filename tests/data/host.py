@@ -6,6 +6,7 @@ import functools
 import gc
 import multiprocessing
 import os
+import threading
 
 from tests.support import ranks
 
@@ -20,7 +21,10 @@ def _rank(function, /, *args, **kwargs):
             dist.barrier()
         return result
     finally:
-        atexit._run_exitfuncs()  # Streaming frees its shared memory at exit, which these ranks skip.
+        # These ranks skip the interpreter's exit. There streaming's threads end, and only then is the shared
+        # memory that they read unmapped.
+        threading._shutdown()
+        atexit._run_exitfuncs()
 
 
 def _serve(pipe):
