@@ -1,7 +1,7 @@
 """ColossalAI's ZeRO 1 and 2 (`LowLevelZeroPlugin`): the boosted model and optimizer as entries of `state`."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -10,17 +10,25 @@ from colossalai.zero import GeminiDDP, GeminiOptimizer, LowLevelZeroOptimizer
 from torch import Tensor
 
 from ckptio.errors import CheckpointError, ConfigError
-from ckptio.integrations.partitioned import Group, Held, Masters, Moments, Partitions, slice_of, team_of
+from ckptio.integrations.partitioned import (
+    Group,
+    Held,
+    Masters,
+    Moments,
+    Partitions,
+    Weights,
+    slice_of,
+    team_of,
+)
 from ckptio.resume.adapters import StandIn
 from ckptio.resume.modules import ModuleState, Named
 from ckptio.resume.saved import Saved
-from ckptio.tensors.flatten import Flat
-from ckptio.tensors.shards import Leaf, Sharded, replicated
+from ckptio.tensors.shards import replicated
 
 
 def adapt(value: Any) -> Any:
     if type(value) is LowLevelZeroModel:
-        return Weights(value)
+        return _Weights(value)
     if type(value) is LowLevelZeroOptimizer:
         partitions = _Partitions(value)
         parts = {"master": Masters(partitions), "optimizer": Moments(partitions)}
@@ -34,14 +42,11 @@ def adapt(value: Any) -> Any:
     return value
 
 
-class Weights(StandIn):
-    kind = "module"
-
+class _Weights(Weights):
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
 
-    @cached_property
-    def state(self) -> ModuleState:
+    def _look(self) -> ModuleState:
         self._wrapper._force_wait_all_gather()  # With `overlap_allgather`, the last step may still be landing.
         state = ModuleState(self._wrapper.module, self.name)
         for key, value in state.values.items():
@@ -49,22 +54,10 @@ class Weights(StandIn):
                 state.values[key] = replicated(value, 0)  # The plugin gathers them over all ranks.
         return state
 
-    def capture(self, flat: Flat) -> dict[str, Any]:
-        flat.buffers = self.state.buffers
-        return self.state.values
-
-    def plan_restore(self, saved: Saved) -> Callable[[], object]:
-        restore = self.state.plan_restore(saved)
-
-        def apply() -> None:
-            restore()
-            if Masters.restoring(self.peers).isdisjoint(self.state.parameters):
-                self._wrapper.update_master_params()
-
-        return apply
-
-    def expected(self) -> Iterator[tuple[Leaf, int]]:
-        return ((leaf, 1) for leaf in self.state.values.values() if isinstance(leaf, Tensor | Sharded))
+    def _apply(self, restore: Callable[[], None], masters_are_stale: bool) -> None:
+        restore()
+        if masters_are_stale:
+            self._wrapper.update_master_params()
 
 
 class _Partitions(Partitions):

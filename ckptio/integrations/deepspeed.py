@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -17,7 +17,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ckptio.errors import CheckpointError, ConfigError
-from ckptio.integrations.partitioned import Group, Held, Masters, Moments, Partitions, slice_of, team_of
+from ckptio.integrations.partitioned import (
+    Group,
+    Held,
+    Masters,
+    Moments,
+    Partitions,
+    Weights,
+    slice_of,
+    team_of,
+)
 from ckptio.resume.adapters import StandIn
 from ckptio.resume.modules import ModuleState, Named, as_it_is
 from ckptio.resume.saved import Saved
@@ -37,11 +46,11 @@ def adapt(value: Any) -> Any:
             f"`state` holds DeepSpeed's {type(value).__name__}. Put the engine there in its place, as in "
             "{'engine': engine}: that covers the model, the optimizer and the scheduler."
         )
-    return Weights(value, None) if isinstance(value, nn.Module) else value
+    return _Weights(value, None) if isinstance(value, nn.Module) else value
 
 
 def _parts(engine: Any) -> dict[str, Any]:
-    weights = Weights(engine.module, engine)
+    weights = _Weights(engine.module, engine)
     parts: dict[str, Any] = {"module": weights}
     if not isinstance(engine.optimizer, DummyOptim | DeepSpeedZeRoOffload | None):
         partitions = _Partitions(engine, weights)
@@ -93,16 +102,13 @@ class _Module(ModuleState):
         return super()._clean(key)
 
 
-class Weights(StandIn):
+class _Weights(Weights):
     """A module under ZeRO. `engine` is `None` if the module is in `state` by itself."""
-
-    kind = "module"
 
     def __init__(self, module: nn.Module, engine: Any) -> None:
         self._module, self._engine = module, engine
 
-    @cached_property
-    def state(self) -> ModuleState:
+    def _look(self) -> ModuleState:
         state = _Module(self._module, self.name)
         for key, value in state.values.items():
             if hasattr(value, "ds_id"):
@@ -128,32 +134,20 @@ class Weights(StandIn):
             return as_it_is
         return partial(replicated, team=team_of(_replicas(engine, parameter)))
 
-    def capture(self, flat: Flat) -> dict[str, Any]:
-        flat.buffers = self.state.buffers
-        return self.state.values
-
-    def plan_restore(self, saved: Saved) -> Callable[[], object]:
-        restore = self.state.plan_restore(saved)
-
-        def apply() -> None:
-            parameters: list[Any] = list(self._module.parameters())
-            owners: set[Any]
-            if self._engine is None:
-                owners = {getattr(parameter, "_z3_optimizer", None) for parameter in parameters} - {None}
-            else:
-                owners = {self._engine.optimizer}
-            _release(parameters, owners)
-            restore()
-            if Masters.restoring(self.peers).isdisjoint(map(id, parameters)):
-                _refresh_masters(parameters, owners)
-            for owner in owners:
-                if hasattr(owner, "checkpoint_event_epilogue"):
-                    owner.checkpoint_event_epilogue()  # Gathers the small parameters that stay whole.
-
-        return apply
-
-    def expected(self) -> Iterator[tuple[Leaf, int]]:
-        return ((leaf, 1) for leaf in self.state.values.values() if isinstance(leaf, Tensor | Sharded))
+    def _apply(self, restore: Callable[[], None], masters_are_stale: bool) -> None:
+        parameters: list[Any] = list(self._module.parameters())
+        owners: set[Any]
+        if self._engine is None:
+            owners = {getattr(parameter, "_z3_optimizer", None) for parameter in parameters} - {None}
+        else:
+            owners = {self._engine.optimizer}
+        _release(parameters, owners)
+        restore()
+        if masters_are_stale:
+            _refresh_masters(parameters, owners)
+        for owner in owners:
+            if hasattr(owner, "checkpoint_event_epilogue"):
+                owner.checkpoint_event_epilogue()  # Gathers the small parameters that stay whole.
 
 
 def _release(parameters: list[Any], owners: set[Any]) -> None:
@@ -176,6 +170,14 @@ def _refresh_masters(parameters: list[Any], owners: set[Any]) -> None:
     for parameter in () if owners else parameters:
         if getattr(parameter, "_hp_mapping", None) is not None:
             parameter._hp_mapping.update_hp()
+
+
+def _fragments(parameters: list[Tensor]) -> Iterator[Tensor]:
+    """Stages 1 and 2 keep a view of each parameter's part of the flat master, and of each moment."""
+    for parameter in parameters:
+        if (mapping := getattr(parameter, "_hp_mapping", None)) is not None:
+            yield mapping.hp_fragment
+            yield from (mapping.optim_fragment or {}).values()
 
 
 class _Partitions(Partitions):
@@ -233,7 +235,7 @@ class _Partitions(Partitions):
             low, high = max(offset, start), min(end, start + flat.numel())
             place = (low - offset, team, low - start, high - low) if low < high else (0, team, 0, 0)
             named.append(self._named(parameter, partial(slice_of, _shape(parameter), *place)))
-        yield Held(flat, named, parameters)
+        yield Held(flat, named, parameters, list(_fragments(parameters)))
 
     def _stages_1_and_2(self, at: int) -> Iterator[Held]:
         outer = self._outer

@@ -23,9 +23,9 @@ from ckptio.format.values import MAX_DEPTH, members
 from ckptio.integrations.partitioned import plan_tensors
 from ckptio.resume.adapters import StandIn
 from ckptio.resume.saved import Saved, Variants
+from ckptio.tensors.copying import copy_tensor
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.shards import Leaf, Sharded, Unsupported, flattened, plain
-from ckptio.tensors.stream import copy_tensor
 
 COMMON = "common_state"
 """The key of the values that are not sharded."""

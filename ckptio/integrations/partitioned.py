@@ -1,21 +1,26 @@
-"""Optimizers that step on master copies or flat slices of the parameters, stored by parameter all the same."""
+"""Models whose optimizers step on master copies or flat slices of the parameters, stored by parameter all the same."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from ckptio.errors import CheckpointError, listed
 from ckptio.format.names import escape
 from ckptio.resume.adapters import StandIn
-from ckptio.resume.modules import Named
+from ckptio.resume.modules import ModuleState, Named
 from ckptio.resume.optimizers import OptimizerState
 from ckptio.resume.saved import Saved
-from ckptio.tensors.flatten import Flat
+from ckptio.tensors.flatten import Flat, is_dense
+from ckptio.tensors.late import owns_its_memory, storage_id
 from ckptio.tensors.shards import Leaf, Sharded, flattened
 
 
@@ -25,6 +30,8 @@ class Held(NamedTuple):
     tensor: Tensor
     named: list[Named]
     parameters: Sequence[Tensor]
+    views: Sequence[Tensor] = ()
+    """Those that the framework keeps of `tensor` and of its state."""
 
 
 class Group(NamedTuple):
@@ -54,6 +61,8 @@ def team_of(group: Any) -> int:
 
 def slice_of(shape: Sequence[int], start: int, team: int, first: int, count: int, tensor: Tensor) -> Sharded:
     """`count` elements of `tensor` from `first` on, which are those of a parameter from `start` on."""
+    if not count:  # With many ranks, most are.
+        return Sharded(tensor.dtype, tuple(shape), team, (), ())
     return flattened(tensor.detach().view(-1)[first : first + count], shape, start, team)
 
 
@@ -70,6 +79,54 @@ def plan_tensors(saved: Saved, name: str, targets: Mapping[str, Leaf], buffers: 
 
 def _held(groups: Iterable[Group]) -> Iterator[Held]:
     return (held for group in groups for held in group.held)
+
+
+def _offer_for_later(
+    flat: Flat, groups: list[Group], tensors: Callable[[Group, Held], Iterable[Any]]
+) -> None:
+    """Mark those of `tensors` that only torch's own operations can write to. Call it before making views of them."""
+    if torch.is_inference_mode_enabled() or not all(_is_torchs(type(group.optimizer)) for group in groups):
+        return
+    flat.optimizers += dict.fromkeys(group.optimizer for group in groups)
+    for group in groups:
+        for held in group.held:
+            for tensor in tensors(group, held):
+                if type(tensor) in (Tensor, Parameter) and tensor.is_cpu and tensor.ndim and is_dense(tensor):
+                    # A view's graph may or may not hold the gradient's accumulator. With the edge, something does.
+                    with torch.enable_grad():
+                        edges = [get_gradient_edge(tensor)] if tensor.requires_grad else []
+                    views = [view for view in held.views if view._base is tensor]
+                    if owns_its_memory(tensor, len(edges), views):
+                        flat.deferrable.add(storage_id(tensor))
+
+
+class Weights(StandIn):
+    """A module whose optimizer keeps masters of its parameters."""
+
+    kind = "module"
+
+    @abstractmethod
+    def _look(self) -> ModuleState:
+        """The module's state, with each parameter as the part that this rank holds."""
+
+    @abstractmethod
+    def _apply(self, restore: Callable[[], None], masters_are_stale: bool) -> None:
+        """Call `restore`, and bring what the framework derives from the weights up to date."""
+
+    @cached_property
+    def state(self) -> ModuleState:
+        return self._look()
+
+    def capture(self, flat: Flat) -> dict[str, Any]:
+        flat.buffers = self.state.buffers
+        return self.state.values
+
+    def plan_restore(self, saved: Saved) -> Callable[[], object]:
+        restore = self.state.plan_restore(saved)
+        return lambda: self._apply(restore, Masters.restoring(self.peers).isdisjoint(self.state.parameters))
+
+    def expected(self) -> Iterator[tuple[Leaf, int]]:
+        return ((leaf, 1) for leaf in self.state.values.values() if isinstance(leaf, Tensor | Sharded))
 
 
 class Masters(StandIn):
@@ -89,7 +146,9 @@ class Masters(StandIn):
         return {named.key: named.view(held.tensor) for held in _held(groups) for named in held.named}
 
     def capture(self, flat: Flat) -> dict[str, Leaf]:
-        return self._views(self._partitions.groups(self, None))
+        groups = self._partitions.groups(self, None)
+        _offer_for_later(flat, groups, lambda _, held: [held.tensor])
+        return self._views(groups)
 
     def plan_restore(self, saved: Saved) -> Callable[[], object]:
         groups = self._partitions.groups(self, saved)
@@ -144,13 +203,11 @@ class Moments(StandIn):
 
     def capture(self, flat: Flat) -> dict[str, Any]:
         groups = self._partitions.groups(self, None)
-        offered = Flat()
-        value = self._join(groups)[1].capture(offered)
-        optimizers = {id(group.optimizer): group.optimizer for group in groups}.values()
-        if all(_is_torchs(type(optimizer)) for optimizer in optimizers):
-            flat.deferrable |= offered.deferrable
-            flat.optimizers += optimizers
-        return value
+        _offer_for_later(
+            flat, groups, lambda group, held: group.optimizer.state.get(held.tensor, {}).values()
+        )
+        # What the joined optimizer would offer is dropped: it passes for one of torch's, and never steps.
+        return self._join(groups)[1].capture(Flat())
 
     def plan_restore(self, saved: Saved) -> Callable[[], object]:
         groups = self._partitions.groups(self, saved)
