@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
-from transformers import TrainerCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -102,7 +102,12 @@ class CkptioCallback(Driver, TrainerCallback):  # type: ignore[misc]
             self._state["scaler"] = trainer.accelerator.scaler
         self._open(**{key: value for key, value in _retention(args).items() if key not in self._options})
         self._resume()
-        self._finished = state.global_step >= state.max_steps
+        self._finished = state.global_step >= state.max_steps or self._has_stopped_early()
+        if (
+            self.resumed and args.eval_on_start
+        ):  # Another evaluation would use up an early stopper's patience.
+            args.eval_on_start = False
+            self._undo.callback(setattr, args, "eval_on_start", True)
         if not self.resumed and self._expects_checkpoint and _has_own_checkpoint(args.output_dir):
             raise ConfigError(
                 f"{args.output_dir} holds one of the Trainer's own checkpoints, which ckptio cannot continue. Start "
@@ -120,6 +125,14 @@ class CkptioCallback(Driver, TrainerCallback):  # type: ignore[misc]
             logger = logging.getLogger("transformers.trainer")
             logger.addFilter(_not_about_empty_epochs)
             self._undo.callback(logger.removeFilter, _not_about_empty_epochs)
+
+    def _has_stopped_early(self) -> bool:
+        """Any other callback that stops a run, for a time limit say, means the next job to go on."""
+        return self.resumed is not None and any(
+            callback.early_stopping_patience_counter >= max(callback.early_stopping_patience, 1)
+            for callback in self._stateful().values()
+            if isinstance(callback, EarlyStoppingCallback)
+        )
 
     def _capture(self) -> dict[str, Any]:
         trainer = self._trainer

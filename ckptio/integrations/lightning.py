@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 from ckptio.errors import ConfigError
@@ -19,17 +21,22 @@ from ckptio.integrations.driver import Driver, TrainerState, shadow
 from ckptio.integrations.loaders import Loader
 from ckptio.resume.data.order import length
 
-# Lightning comes as two packages, and the Trainer of one refuses the callbacks of the other.
-_PACKAGE = "pytorch_lightning" if "pytorch_lightning" in sys.modules else "lightning.pytorch"
-_callbacks = import_module(f"{_PACKAGE}.callbacks")
-_strategies = import_module(f"{_PACKAGE}.strategies")
-_Checkpoint: Any = _callbacks.Checkpoint
+# Lightning comes as two packages, and the Trainer of one refuses the callbacks of the other. So the callback is
+# one of each package in use, or if neither has been imported yet, of each that is installed.
+_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+_IN_USE = [top for top in _PACKAGES if top in sys.modules] or [*filter(find_spec, _PACKAGES)] or ["lightning"]
+
+
+def _classes(*names: str) -> tuple[Any, ...]:
+    """These classes of Lightning's, from each package."""
+    return tuple(attrgetter(name)(import_module(_PACKAGES[top])) for top in _IN_USE for name in names)
+
 
 _OWN = "ckptio"
 _SUMS = ("value", "cumulated_batch_size")
 
 
-class CkptioCallback(Driver, _Checkpoint):  # type: ignore[misc]
+class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore[misc]
     """Resumes at the start of `fit`, and saves at `save_interval`, or else after each epoch, and at the end.
 
     It takes the place of the default `ModelCheckpoint`. The options are those of `Checkpointer`.
@@ -40,7 +47,7 @@ class CkptioCallback(Driver, _Checkpoint):  # type: ignore[misc]
         self._undo = ExitStack()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        finders = _callbacks.LearningRateFinder | _callbacks.BatchSizeFinder
+        finders = _classes("callbacks.LearningRateFinder", "callbacks.BatchSizeFinder")
         tuners = [callback for callback in trainer.callbacks if isinstance(callback, finders)]
         if stage != "fit" or trainer.fast_dev_run or any(tuner._early_exit for tuner in tuners):
             return
@@ -48,7 +55,7 @@ class CkptioCallback(Driver, _Checkpoint):  # type: ignore[misc]
             raise ConfigError(
                 f"{type(tuners[0]).__name__} would search again at every restart. Run Tuner(trainer) before fit()."
             )
-        if isinstance(trainer.strategy, _strategies.DeepSpeedStrategy):
+        if isinstance(trainer.strategy, _classes("strategies.DeepSpeedStrategy")):
             raise ConfigError(
                 "ckptio's callback does not support DeepSpeedStrategy. Use FSDP, or ModelCheckpoint."
             )
@@ -156,6 +163,7 @@ class CkptioCallback(Driver, _Checkpoint):  # type: ignore[misc]
         # The save was made between two steps, so there is nothing for Lightning's restart logic to make up. It
         # would skip an epoch's plateau scheduler, and count a step twice.
         _clear_restart(trainer.fit_loop)
+        trainer.should_stop |= _has_stopped_early(trainer)
         own = self._loaded[_OWN]
         progress = trainer.fit_loop.epoch_progress.total
         self._midway = progress.started > progress.processed
@@ -276,14 +284,23 @@ class CkptioCallback(Driver, _Checkpoint):  # type: ignore[misc]
 
 
 def _finetunes(trainer: Any) -> bool:
-    return any(isinstance(callback, _callbacks.BaseFinetuning) for callback in trainer.callbacks)
+    return any(isinstance(callback, _classes("callbacks.BaseFinetuning")) for callback in trainer.callbacks)
+
+
+def _has_stopped_early(trainer: Any) -> bool:
+    """Whatever else stops a run, for a time limit say, means the next job to go on. One rank's reason stops all."""
+    stoppers = [
+        found for found in trainer.callbacks if isinstance(found, _classes("callbacks.EarlyStopping"))
+    ]
+    stopped = any(stopper.stopping_reason.name != "NOT_STOPPED" for stopper in stoppers)
+    return bool(stoppers and trainer.strategy.reduce_boolean_decision(stopped, all=False))
 
 
 def _weights(trainer: Any) -> dict[str, Any]:
     """For the hooks to look at. FSDP1 would gather its weights for them."""
     return (
         {}
-        if isinstance(trainer.strategy, _strategies.FSDPStrategy)
+        if isinstance(trainer.strategy, _classes("strategies.FSDPStrategy"))
         else trainer.lightning_module.state_dict()
     )
 
