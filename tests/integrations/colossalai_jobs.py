@@ -9,6 +9,7 @@ from colossalai.booster.plugin import LowLevelZeroPlugin
 get_accelerator()._name = "cuda"
 for _name in ("Stream", "stream", "current_stream", "synchronize", "device_count"):
     setattr(get_accelerator(), _name, getattr(torch.cpu, _name))
+torch.Tensor.record_stream = lambda self, stream: None
 
 
 def boost(model, stage=2, precision="bf16", **options):

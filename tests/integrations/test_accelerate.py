@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 import ckptio
 from ckptio.integrations.accelerate import state_of
+from tests.integrations import manual
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 from tests.support.ranks import CONTEXT, run
@@ -97,3 +98,17 @@ def test_killed_after_every_update(tmp_path, world, updates, options):
 def test_a_save_that_would_lose_gradients_is_refused(tmp_path):
     with pytest.raises(ckptio.CheckpointError, match="Gradients are being accumulated"):
         run(1, job, tmp_path, accumulate=2, eager=True, saving={"save_interval": 1})
+
+
+def example(folder, seed, epochs):
+    _, source = manual.examples("huggingface", folder)
+    model = manual.Regression(seed)
+    given = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "loader": manual.loader()}
+    manual.execute(
+        source, accelerator=Accelerator(cpu=True, gradient_accumulation_steps=2), epochs=epochs, **given
+    )
+    return jobs.weights(model)
+
+
+def test_the_manuals_example(tmp_path):
+    manual.check_example(1, example, tmp_path, [2, 4])

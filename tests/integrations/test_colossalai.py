@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ckptio
 from tests.integrations import colossalai_jobs as jobs
+from tests.integrations import manual
 from tests.support.ranks import CONTEXT, Died, outcomes, run
 
 CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", "ckptio.checkpointer"])
@@ -109,3 +110,14 @@ def test_what_cannot_be_resumed_is_refused(tmp_path):
         run(2, without_the_model, tmp_path)
     with pytest.raises(ckptio.ConfigError, match="GeminiDDP, which is not supported"):
         ckptio.Checkpointer(tmp_path, {"model": object.__new__(GeminiDDP)})  # Building one needs a GPU.
+
+
+def example(folder, seed, epochs):
+    [source] = manual.examples("colossalai", folder)
+    model = manual.Regression(seed)
+    given = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "loader": manual.loader()}
+    return everything(manual.execute(source, epochs=epochs, **given))
+
+
+def test_the_manuals_example(tmp_path):
+    manual.check_example(2, example, tmp_path, [2, 4, 6, 8])

@@ -19,6 +19,7 @@ from torchmetrics import MeanMetric
 
 import ckptio
 from ckptio.integrations.composer import CkptioCallback
+from tests.integrations import manual
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 from tests.support.ranks import CONTEXT, outcomes, run
@@ -285,3 +286,19 @@ def test_a_made_up_run_name_is_refused(tmp_path):
 def test_a_bad_interval_is_refused_at_once(tmp_path, interval):
     with pytest.raises(ckptio.ConfigError, match="save_interval"):
         CkptioCallback(tmp_path, save_interval=interval)
+
+
+class Regression(manual.Regression, ComposerModel):
+    def loss(self, outputs, batch):
+        return outputs
+
+
+def example(folder, seed, epochs):
+    [source] = manual.examples("composer", folder)
+    return jobs.weights(
+        manual.execute(source, model=Regression(seed), loader=manual.loader(), epochs=epochs)["model"]
+    )
+
+
+def test_the_manuals_example(tmp_path):
+    manual.check_example(1, example, tmp_path, [4, 6, 8])

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import ckptio
 from ckptio.integrations.dcp import Reader, Writer
+from tests.integrations import manual
 from tests.support.ranks import CONTEXT, Died, outcomes, run
 
 CONTEXT.set_forkserver_preload([__name__, "torch._dynamo"])
@@ -334,3 +335,13 @@ def test_bad_use_is_named(tmp_path):
         Writer(tmp_path, keep_lats=1)
     with pytest.raises(ckptio.ConfigError, match="no use for 'save_interval'"):
         Writer(tmp_path, save_interval=1)
+
+
+def example(folder, seed, epochs):
+    [source], app = manual.examples("dcp", folder), App(seed)
+    manual.execute(source, state={"app": app}, train_step=app.train, steps=4 * epochs)
+    return [parameter.full_tensor().detach() for parameter in app.model.parameters()]
+
+
+def test_the_manuals_example(tmp_path):
+    manual.check_example(2, example, tmp_path, [4, 6, 8])

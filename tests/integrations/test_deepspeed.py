@@ -10,9 +10,13 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
+from torch.utils.dlpack import to_dlpack
 
 import ckptio
+from ckptio.resume.entries import State
+from ckptio.tensors.late import storage_id
 from tests.integrations import deepspeed_jobs as jobs
+from tests.integrations import manual
 from tests.support.ranks import CONTEXT, Died, Job, outcomes, run
 
 CONTEXT.set_forkserver_preload(
@@ -168,6 +172,31 @@ def test_a_save_gathers_nothing(tmp_path, stage):
         assert saving == 0 < training
 
 
+def copied_late(stage):
+    """For the master and the moments of the first group: whether a save may copy it late, without and with an alias."""
+    engine = jobs.build(stage)
+    jobs.train(engine, 1)
+    master, state = next(iter(engine.basic_optimizer.state.items()))
+    tensors = [master, state["exp_avg"], state["exp_avg_sq"]]
+
+    def late():
+        deferrable = State({"engine": engine}, 0, 1, "", random=False).capture().deferrable
+        return [storage_id(tensor) in deferrable for tensor in tensors]
+
+    alone = late()
+    mapping = getattr(engine.module.hidden.weight, "_hp_mapping", None)
+    _aliases = (
+        master.detach().numpy(),
+        to_dlpack(mapping.optim_fragment["exp_avg"] if mapping else tensors[1]),
+    )
+    return alone, late()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_masters_and_moments_are_copied_late_unless_something_could_write_past_torch(stage):
+    assert run(1, copied_late, stage) == [([True, True, True], [False, False, True])]
+
+
 def roll_back(url, stage, first):
     engine = jobs.build(stage)
     jobs.train(engine, first)
@@ -305,3 +334,25 @@ def test_another_model_is_refused_with_its_keys(tmp_path):
     for error in outcomes(2, resume, tmp_path, 2, experts=1):
         assert isinstance(error, ckptio.StateMismatchError)
         assert "engine/module/moe.deepspeed_moe.gate.wg.weight" in str(error)
+
+
+def example(folder, seed, epochs):
+    jobs.join()
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_accumulation_steps": 2,
+        "optimizer": {"type": "AdamW", "params": {"torch_adam": True}},
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 1000},
+    }
+    given = {"model": manual.Regression(seed), "config": config, "loader": manual.loader(), "epochs": epochs}
+    return jobs.weights(manual.execute(manual.examples("deepspeed", folder)[0], **given)["engine"])
+
+
+def test_the_manuals_examples(tmp_path):
+    trained = manual.check_example(2, example, tmp_path, [2, 4])[0]
+    _, loading = manual.examples("deepspeed", tmp_path / "twice")
+    loaded = manual.execute(loading, ckptio=ckptio, model=manual.Regression(2))
+    assert_equal([dict(loaded["weights"]), dict(loaded["model"].state_dict())], [trained, trained])
+    [command] = manual.examples("deepspeed", tmp_path / "twice", "console")
+    subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, check=True)
+    assert_equal(load_file(tmp_path / "model.safetensors"), trained)

@@ -16,6 +16,7 @@ from transformers import (
 
 import ckptio
 from ckptio.integrations.huggingface import CkptioCallback
+from tests.integrations import manual
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 from tests.support.ranks import CONTEXT, outcomes, run
@@ -191,3 +192,30 @@ def test_the_trainers_own_checkpoints_are_not_passed_over(url, output):
 def test_a_callback_that_is_not_attached_says_so(url, output):
     with pytest.raises(ckptio.ConfigError, match=r"attach\(trainer\)"):
         run(1, job, None, output, callbacks=[CkptioCallback(url)])
+
+
+def test_a_run_that_has_stopped_early_trains_no_more(url, output):
+    options = {"metric_for_best_model": "loss", "greater_is_better": True, "num_train_epochs": 4}
+    options["callbacks"] = [EarlyStoppingCallback(1)]
+    [first], [again] = (run(1, job, url, output, **options) for _ in range(2))
+    assert (again["ids"], again["end"], steps(url)) == ([], first["end"], [2, 4])
+
+
+def test_a_resumed_run_does_not_evaluate_on_start_again(url, output):
+    killed(1, job, url, output, at=3, eval_on_start=True)
+    [whole], [resumed] = (run(1, job, where, output, eval_on_start=True) for where in (None, url))
+    assert (resumed["start"], resumed["end"]) == (2, whole["end"])
+
+
+def example(folder, seed, epochs):
+    source, _ = manual.examples("huggingface", folder)  # test_accelerate.py runs the other.
+    options = {"save_strategy": "steps", "num_train_epochs": epochs, "lr_scheduler_type": "constant"}
+    trainer = build(None, str(folder / "output"), eval_strategy="no", **options)
+    if seed:
+        nn.init.zeros_(trainer.model.net[0].weight)
+    manual.execute(source, trainer=trainer)
+    return jobs.weights(trainer.model)
+
+
+def test_the_manuals_example(tmp_path):
+    manual.check_example(1, example, tmp_path, [2, 3, 4, 6])

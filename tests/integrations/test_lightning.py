@@ -2,12 +2,13 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import BaseFinetuning, EMAWeightAveraging, LearningRateFinder
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, EMAWeightAveraging, LearningRateFinder
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
@@ -19,6 +20,7 @@ from torchmetrics import MeanMetric
 
 import ckptio
 from ckptio.integrations.lightning import CkptioCallback
+from tests.integrations import manual
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 from tests.support.ranks import CONTEXT, free_port, outcomes, run
@@ -290,9 +292,9 @@ def test_the_steps_of_a_search_are_not_saved(tmp_path):
 
 
 SCRIPT = """
+from ckptio.integrations.lightning import CkptioCallback  # First, so that it cannot tell which package is meant.
 import sys, torch, pytorch_lightning as pl
 from pytorch_lightning.demos.boring_classes import BoringModel
-from ckptio.integrations.lightning import CkptioCallback
 
 torch.manual_seed(0)
 model, callback = BoringModel(), CkptioCallback.from_yaml(sys.argv[1])
@@ -312,3 +314,28 @@ def test_pytorch_lightning_with_its_own_launcher(tmp_path):
     assert steps(tmp_path / "run") == [2, 4, 5]
     saved = ckptio.load(tmp_path / "run")["model"]
     torch.testing.assert_close(saved, dict(torch.load(tmp_path / "weights.pt")), rtol=0, atol=0)
+
+
+class Regression(manual.Regression, pl.LightningModule):
+    def training_step(self, batch):
+        return self(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def example(folder, seed, epochs):
+    os.chdir(folder.parent)  # Lightning's logs go here.
+    [source], module = manual.examples("lightning", folder), Regression(seed)
+    manual.execute(source, module=module, loader=manual.loader(), epochs=epochs)
+    return jobs.weights(module)
+
+
+def test_the_manuals_example(tmp_path):
+    manual.check_example(1, example, tmp_path, [4, 6, 8])
+
+
+def test_a_run_that_has_stopped_early_trains_no_more(tmp_path):
+    options = {"callbacks": [partial(EarlyStopping, "val_loss", mode="max", patience=1)], "max_epochs": 4}
+    first, again = (run(2, job, tmp_path, **options) for _ in range(2))
+    assert (again[0]["ids"], endings(again), steps(tmp_path)[-1]) == ([], endings(first), 6)

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import ckptio
 from ckptio.integrations.megatron import unwrap
+from tests.integrations import manual
 from tests.integrations import megatron_jobs as jobs
 from tests.support.ranks import CONTEXT, Died, outcomes, run
 
@@ -260,3 +261,29 @@ def test_another_depth_is_refused(tmp_path, layers, text):
     run(1, save, tmp_path / "first", {}, 0)
     with pytest.raises(ckptio.StateMismatchError, match=text):
         run(2, move, tmp_path / "first", tmp_path / "second", {"pp": 2, "layers": layers})
+
+
+def example(folder, seed, epochs):
+    trainer = jobs.Trainer(seed, tp=2, layers=1)
+    tokens = torch.arange(2 * jobs.LENGTH).view(2, -1)
+    given = {"loader": DataLoader(tokens), "opt_param_scheduler": trainer.scheduler, **trainer.state}
+    manual.execute(manual.examples("megatron", folder)[0], train_step=trainer.step, epochs=epochs, **given)
+    return trainer.weights()
+
+
+def sharded_example(folder, seed, epochs):
+    _, source = manual.examples("megatron", folder)
+    trainer = jobs.Trainer(0, layers=1)
+    model = trainer.bare[0]
+
+    def shift(by):
+        torch._foreach_add_([parameter.detach() for parameter in model.parameters()], by)
+
+    shift(seed)
+    manual.execute(source, ckptio=ckptio, model=model, train_step=shift, steps=epochs)
+    return trainer.weights()
+
+
+def test_the_manuals_examples(tmp_path):
+    manual.check_example(2, example, tmp_path / "objects", [2, 4])
+    manual.check_example(1, sharded_example, tmp_path / "dict", [1, 2])
