@@ -14,7 +14,7 @@ from ckptio.format.names import escape
 from ckptio.format.records import Copy
 from ckptio.format.values import LEAF_TAGS, members
 from ckptio.resume.modules import Named, as_it_is
-from ckptio.resume.saved import Saved
+from ckptio.resume.saved import Saved, Variants
 from ckptio.tensors.flatten import Flat, Inline, is_dense
 from ckptio.tensors.late import owns_its_memory, storage_id
 from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, replicated
@@ -156,7 +156,7 @@ class OptimizerState:
             ) from None
 
     def _plan_restore(self, saved: Saved) -> Callable[[], None]:
-        variants = saved.variants(self.name)
+        variants = self._own_variant(saved) or saved.variants(self.name)
         first = variants[0][1]
         if first["type"] != family(self._optimizer):
             saved.problems.append(
@@ -180,6 +180,19 @@ class OptimizerState:
             {p: {key: get() for key, get in found.items()} for p, found in planned.items() if found},
             extra(),
         )
+
+    def _own_variant(self, saved: Saved) -> Variants:
+        """This rank's tree alone, if it has all that the rank needs: the others' may lie in every manifest."""
+        own = saved.own_keeper(self.name)
+        if own is None:
+            return []
+        tree = saved.checkpoint.tree(self.name, own)
+        grouped = {key for group in tree["param_groups"][1:] for key in group["params"][1:]}
+        held = [named for parameter in self._parameters for named in self._named[id(parameter)]]
+        enough = all(named.absent or named.key in tree["state"] for named in held) and all(
+            grouped.issuperset(self.keys(group)) for group in self._outer.param_groups
+        )
+        return [([own], tree)] if enough or len(saved.checkpoint.entries[self.name].groups) == 1 else []
 
     def _plan_groups(self, saved: Saved, variants: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
         """Each live group gets the settings that its parameters had, wherever their group stood."""

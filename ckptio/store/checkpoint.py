@@ -153,8 +153,6 @@ class Checkpoint:
 
     def locate_whole(self, names: Iterable[str], copy: Copy, region: Region) -> tuple[int, list[int]] | None:
         """A short way for many tensors whose region is one piece each, all of one rank: that, and the offsets."""
-        if type(self).locate is not Checkpoint.locate:
-            return None
         writers = self._writers_of(copy, region)
         if len(writers) != 1 or writers[0][2] != region:
             return None

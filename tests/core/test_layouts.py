@@ -81,6 +81,23 @@ def test_replicas_are_written_once_and_the_whole_loads_without_ranks(saved):
         assert_same(found, {name: value for name, value in at_save.items() if name != "lr"}, str(source))
 
 
+def _manifests_read(layout, url):
+    state, read, get = build(layout), set(), PosixBackend.get
+    PosixBackend.get = lambda self, path, limit: (read.add(path), get(self, path, limit))[1]
+    with ckptio.Checkpointer(url, state, background=False) as checkpointer:
+        if not checkpointer.resume():
+            train(state, range(2))
+            checkpointer.save(2)
+    return sum("/node-" in path for path in read)
+
+
+@pytest.mark.parametrize("layout", ["fsdp1", "zero"])
+def test_a_rank_with_optimizer_state_of_its_own_does_not_read_every_manifest(url, layout):
+    """It needs its own, the first, and a neighbour's for a step count that they share."""
+    run(4, _manifests_read, layout, url, nodes=4)
+    assert max(run(4, _manifests_read, layout, url, nodes=4)) < 4
+
+
 def test_each_node_writes_one_manifest(saved):
     assert len(list(saved["hsdp", 4][0].glob("step-*/node-*"))) == 2
 

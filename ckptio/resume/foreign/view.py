@@ -103,6 +103,9 @@ class View(Checkpoint):
     def locate(self, name: str, copy: Copy, region: Region) -> list[Located]:
         return [] if 0 in region[1] else self.flat.stored[name].locate(region)
 
+    def locate_whole(self, names: Iterable[str], copy: Copy, region: Region) -> None:
+        """There is no manifest to take the short way through."""
+
 
 class Foreign(View):
     """A source as it was saved: each key of its dict is an entry."""
