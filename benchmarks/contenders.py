@@ -3,7 +3,6 @@
 import logging
 import os
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import safetensors.torch
 import torch
@@ -11,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import ckptio
 from benchmarks.measure import make_durable
-from ckptio.backends.buffers import aligned
+from benchmarks.raw import Raw, RawS3
 
 logging.getLogger("ckptio").setLevel(logging.WARNING)
 warnings.filterwarnings("ignore", module="torch")
@@ -156,37 +155,6 @@ class S3Connector(Contender):
         dcp.load(self.workload.tensors, storage_reader=self._connect(reader))
 
 
-class Raw(Contender):
-    """What the disk allows: as many bytes by direct I/O on 8 threads, with no copy, checksum or metadata."""
-
-    CHUNK = 4 << 20
-
-    def __init__(self, base, workload):
-        super().__init__(base, workload)
-        self.size = -(-workload.size // 8 // 4096) * 4096
-        self.rooms = [aligned(self.CHUNK) for _ in range(8)]
-        for room in self.rooms:
-            room[:] = os.urandom(self.CHUNK)
-
-    def _each(self, flags, move):
-        def work(number):
-            fd = os.open(f"{self.path}/{number}", flags | os.O_DIRECT)
-            for at in range(0, self.size, self.CHUNK):
-                move(fd, [self.rooms[number][: self.size - at]], at)
-            os.fsync(fd)
-            os.close(fd)
-
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(work, range(8)))
-
-    def save(self, step):
-        os.mkdir(self.next_path(step))
-        self._each(os.O_WRONLY | os.O_CREAT, os.pwritev)
-
-    def load(self):
-        self._each(os.O_RDONLY, os.preadv)
-
-
 ON_DISK = {
     "ckptio": Ckptio,
     "ckptio, no agent, resume()": CkptioBlocking,
@@ -200,5 +168,6 @@ ON_DISK = {
 ON_S3 = {
     "ckptio": Ckptio,
     "ckptio, no agent, resume()": CkptioBlocking,
+    "raw": RawS3,
     "DCP + s3torchconnector": S3Connector,
 }

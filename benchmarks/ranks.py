@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 import ckptio
 from benchmarks import contenders  # noqa: F401  (It quiets the logs.)
 from benchmarks.measure import Results, evict, scratch
+from benchmarks.raw import Raw
 from benchmarks.workloads import Workload, gpt2_model, with_adamw
 from tests.support.ranks import CONTEXT, Job
 
@@ -41,7 +42,11 @@ def job(folder, sources):
         dist.all_reduce(total)
         return (total % (1 << 32)).tolist()
 
-    samples = []
+    samples, raw = [], Raw(folder, workload)
+
+    def on_first(work):
+        return lambda: None if dist.get_rank() else work()
+
     with ckptio.Checkpointer(folder / f"ckptio-{world}", workload.state, keep_last=1) as checkpointer:
         checkpointer.resume()
         for step in range(ROUNDS + 1):
@@ -50,6 +55,7 @@ def job(folder, sources):
             saves = {
                 "ckptio": lambda step=step: checkpointer.save(step).result(),
                 "DCP": lambda writer=writer: dcp.save(workload.tensors, storage_writer=writer),
+                "raw": on_first(lambda step=step: raw.save(f"raw-{world}-{step}")),
             }
             for name, save in saves.items():
                 seconds = together(save)
@@ -62,12 +68,13 @@ def job(folder, sources):
             "DCP": lambda saved=saved: dcp.load(
                 workload.tensors, checkpoint_id=folder / f"DCP-{saved}-{ROUNDS}"
             ),
+            "raw": on_first(raw.load),
         }
         for name, load in list(loads.items()) * ROUNDS:
             local.erase()
             evict(folder)
             samples.append((f"cold load of {saved} ranks' checkpoint on {world}", name, together(load)))
-            assert fingerprint() == expected, f"{name} loaded wrong values"
+            assert name == "raw" or fingerprint() == expected, f"{name} loaded wrong values"
     return samples, sources
 
 

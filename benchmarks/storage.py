@@ -41,8 +41,9 @@ def race(title, workload, contenders, place, loads, clear, rounds):
                 samples["client CPU of a save"] = client_cpu() - cpu
                 for row, prepare in loads.items():
                     if isinstance(contender, Raw):
-                        samples["cold load"] = timed(contender.load)
-                        break
+                        prepare(contender.path)
+                        samples[row] = timed(contender.load_cached if prepare is warm else contender.load)
+                        continue
                     workload.erase()
                     prepare(contender.path)
                     samples[row] = timed(contender.load)

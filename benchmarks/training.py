@@ -9,6 +9,7 @@ import os
 import shutil
 import time
 from contextlib import ExitStack, closing, nullcontext, suppress
+from functools import partial
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -159,6 +160,9 @@ def restart(workload, rounds):
                 checkpointer._saver.background.client.problem()  # The new agent has started.
                 results.add("restore, against a cold load", "ckptio", timed(checkpointer.resume))
                 assert checkpointer.resumed.source == "memory" and workload.fingerprint() == expected
+            spare = [tensor.clone() for tensor in workload.tensors.values()]
+            copy = partial(torch._foreach_copy_, spare, list(workload.tensors.values()))
+            results.add("restore, against a cold load", "raw", timed(copy))
             for name, kind in {"safetensors": Safetensors, "torch.load": TorchSave}.items():
                 peer = kind(folder, workload)
                 peer.save(name)
