@@ -160,7 +160,7 @@ def import_(
     config = options_of(target)
     run = run_of(config)
     options = _options_for(source, config)
-    found = open_foreign(source, options, config.timeout)
+    found = open_foreign(Run(source, options, config.timeout), source, options)
     if found is None:
         place = run_of(Config.of({"url": source, "storage_options": options}))
         if place.sequences():

@@ -28,9 +28,9 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def open_foreign(url: str, options: Mapping[str, Any], timeout: float) -> Foreign | None:
-    """`None` for a ckptio run, and where there is nothing at all."""
-    run, refusal = Run(url, options, timeout), None
+def open_foreign(run: Run, url: str, options: Mapping[str, Any]) -> Foreign | None:
+    """`run` has `url` open as a folder. `None` for a ckptio run, and where there is nothing at all."""
+    timeout, refusal = run.timeout, None
     try:
         if run.sequences():
             return None

@@ -19,7 +19,7 @@ def restore_any(restorer: Restorer, url: str, options: Any, step: int | None) ->
     run, found = restorer.run, list[Foreign | None]()
 
     def look() -> bool:
-        found.append(open_foreign(url, options, run.timeout))
+        found.append(open_foreign(run, url, options))
         return found[0] is not None
 
     def agree(seen: list[bool]) -> None:
