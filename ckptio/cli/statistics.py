@@ -17,8 +17,11 @@ _CACHED = 1 << 17  # Elements to work on at once, so that the several passes sta
 
 
 class _Rooms(threading.local):
+    """New memory for each part would cost more in page faults than the arithmetic does."""
+
     def __init__(self) -> None:
         self.wide = np.empty(2 * _CACHED)  # An element of float4 has two values.
+        self.old, self.new = np.empty((2, _CACHED), np.uint32)
 
 
 _rooms = _Rooms()
@@ -113,7 +116,7 @@ class Change:
 
 
 def _largest_gap(before: NDArray[np.uint8], after: NDArray[np.uint8], dtype: str) -> float | None:
-    old, new = as_numbers(before, dtype), as_numbers(after, dtype)
+    old, new = as_numbers(before, dtype, _rooms.old), as_numbers(after, dtype, _rooms.new)
     if old is None or new is None:
         return None
     if old.dtype.kind in "iu":  # Exact: the difference always fits the unsigned type.
@@ -133,7 +136,7 @@ def measure(
         found = Statistics()
         with np.errstate(all="ignore"):
             for (raw,) in _parts(raws):
-                if (values := as_numbers(raw, tensors[at][1].dtype)) is not None:
+                if (values := as_numbers(raw, tensors[at][1].dtype, _rooms.new)) is not None:
                     found.add(Statistics.of(values))
         progress(raws[0].size)
         return found

@@ -122,15 +122,21 @@ def read_windows(
     return arrays
 
 
-def as_numbers(raw: NDArray[np.uint8], dtype: str) -> NDArray[Any] | None:
-    """The values in a window, exactly, in a type that NumPy has. `None` for a dtype that is only bits."""
+def as_numbers(
+    raw: NDArray[np.uint8], dtype: str, room: NDArray[np.uint32] | None = None
+) -> NDArray[Any] | None:
+    """The values in a window, exactly, in a type that NumPy has. `None` for a dtype that is only bits.
+
+    `room` may be used for the result, and has a word for each element at least.
+    """
     flat = raw.reshape(-1)
     if dtype in _NUMPY_HAS:
         return flat.view(np.dtype(dtype).newbyteorder("<"))
     if dtype == "bool":
         return flat.astype(np.bool_).view(np.uint8)
     if dtype == "bfloat16":
-        return np.left_shift(flat.view("<u2"), 16, dtype=np.uint32).view(np.float32)
+        into = None if room is None else room[: len(flat) // 2]
+        return np.left_shift(flat.view("<u2"), 16, dtype=np.uint32, out=into).view(np.float32)
     if dtype in _COMPLEX_OF:
         halves = as_numbers(raw, _COMPLEX_OF[dtype])
         return None if halves is None else halves.astype(np.float32).view(np.complex64)
