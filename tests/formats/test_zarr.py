@@ -9,6 +9,8 @@ import pytest
 import tensorstore
 import torch
 import zarr
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import ckptio
 from ckptio.backends.posix import PosixBackend
@@ -109,6 +111,23 @@ def test_any_name_is_an_array_of_its_own(url):
     assert sorted(read(root(url) / path).item() for path in arrays) == list(range(-1, len(NAMES)))
     assert len({path.lower() for path in arrays}) == len(arrays)
     assert_same(ckptio.load(url), state)
+
+
+def _empty_shards(url):
+    mesh = init_device_mesh("cpu", (2,))
+    state = {f"{rows}x{columns}": torch.ones(rows, columns) for rows, columns in [(0, 4), (4, 0), (1, 4)]}
+    with job(url, {k: distribute_tensor(v, mesh, [Shard(0)]) for k, v in state.items()}, format="zarr") as c:
+        c.save(1)
+
+
+def test_sharded_tensors_with_empty_shards_have_chunks_larger_than_zero(url):
+    run(2, _empty_shards, url)
+    found = dict(zarr.open_group(next(url.glob("step-*/arrays")), mode="r").arrays())
+    assert {name: (array.chunks, array[:].sum()) for name, array in found.items()} == {
+        "0x4": ((1, 4), 0),
+        "4x0": ((4, 1), 0),
+        "1x4": ((1, 4), 4),
+    }
 
 
 def test_no_array_lies_inside_another():
