@@ -17,6 +17,7 @@ from ckptio.integrations.exports.export import export as export_checkpoint
 from ckptio.log import format_size
 from ckptio.store.catalog import find
 from ckptio.store.checkpoint import Checkpoint
+from ckptio.store.run import Run
 
 _SIZE = re.compile(r"\s*([0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -160,9 +161,9 @@ def import_(
     config = options_of(target)
     run = run_of(config)
     options = _options_for(source, config)
-    found = open_foreign(Run(source, options, config.timeout), source, options)
+    place = Run(source, options, config.timeout)
+    found = open_foreign(place, source, options)
     if found is None:
-        place = run_of(Config.of({"url": source, "storage_options": options}))
         if place.sequences():
             raise ConfigError(f"{place.url} is a ckptio run already. Copy it with `ckptio cp`.")
         raise NotFoundError(f"There is nothing to import at {place.url}. Give {FORMATS}.")
