@@ -23,8 +23,8 @@ from ckptio.format.records import BLOCK, File, Section
 from ckptio.format.regions import intersect
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.commit import Draft, Lineage, commit
+from ckptio.store.manifests import publish_manifest
 from ckptio.store.run import Run
-from ckptio.store.write import publish_manifest
 from ckptio.store.writers import packed
 from ckptio.tensors import relay
 from ckptio.tensors.fill import Filling, Want

@@ -9,8 +9,9 @@ from ckptio.agent.buffers import mapped
 from ckptio.errors import CoordinationError
 from ckptio.format.names import Attempt
 from ckptio.store.commit import Draft, Lineage
+from ckptio.store.manifests import publish_manifest
 from ckptio.store.run import Run
-from ckptio.store.write import Cargo, Lendable, publish_manifest, write_sections
+from ckptio.store.write import Cargo, Lendable, write_sections
 
 
 class Staged:

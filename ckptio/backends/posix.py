@@ -144,9 +144,8 @@ class PosixBackend(Backend):
                         raise
 
     def delete(self, paths: Sequence[str]) -> None:
-        refreshed: set[str] = (
-            set()
-        )  # Insisting costs a listing, so a folder whose files are all gone pays it once.
+        # Insisting costs a listing, so a folder whose files are all gone pays it once.
+        refreshed: set[str] = set()
         for path in paths:
             with self._errors("delete", path):
                 try:

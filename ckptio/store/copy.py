@@ -15,8 +15,8 @@ from ckptio.errors import AlreadyExistsError, CheckpointError, CorruptError, Not
 from ckptio.format import names, records
 from ckptio.format.records import BLOCK, File, Index
 from ckptio.store import attempts, holds
+from ckptio.store.audit import Auditor
 from ckptio.store.checkpoint import Checkpoint, RankData
-from ckptio.store.read import Reader
 from ckptio.store.run import Run
 from ckptio.store.stock import Stock
 from ckptio.store.threads import in_parallel, within
@@ -202,7 +202,7 @@ class Copier:
     def _damaged(
         self, checkpoint: Checkpoint, paths: set[str], progress: Callable[[int], None] | None = None
     ) -> dict[str, CorruptError]:
-        found = Reader(checkpoint, progress=progress).check(self._ranks, lambda file: file.path in paths)
+        found = Auditor(checkpoint, progress=progress).check(self._ranks, lambda file: file.path in paths)
         return {damage.path: damage.error for damage in found}
 
     def _require_sound_source(self, paths: set[str]) -> None:

@@ -3,7 +3,7 @@
 import os
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from operator import itemgetter
 from typing import NamedTuple
@@ -44,18 +44,7 @@ def _cover(wants: _Wants, size: int) -> bool:
     return end == size
 
 
-class Damage(NamedTuple):
-    """A damaged file, who wrote it, and the tensors that have bytes in its bad blocks."""
-
-    path: str
-    rank: int
-    node: int
-    tensors: list[str]
-    error: CorruptError
-    """The first fault in it."""
-
-
-class _Task(NamedTuple):
+class Task(NamedTuple):
     """Consecutive blocks of one file, each with the parts of it that are wanted."""
 
     data: RankData
@@ -108,7 +97,7 @@ class Reader:
         tasks = [task for rank, blocks in wanted.items() for task in self._tasks(rank, blocks)]
         run = self.checkpoint.run
 
-        def work(task: _Task, owner: object = owner) -> None:
+        def work(task: Task, owner: object = owner) -> None:
             self._run(task)
 
         # Memory has no waiting to overlap, and more threads than cores only crowd each other's caches.
@@ -150,45 +139,7 @@ class Reader:
         in_parallel(work, list(wanted), run.backend.threads, run.timeout, f"Reading {self.checkpoint}")
         return left
 
-    def check(self, ranks: Iterable[int], only: Callable[[File], bool] = lambda file: True) -> list[Damage]:
-        """Read these ranks' files to their ends, and give the damaged ones."""
-        run = self.checkpoint.run
-
-        def failures(tasks: list[_Task]) -> list[tuple[_Task, CorruptError]]:
-            errors = in_parallel(
-                self._try, tasks, run.backend.threads, run.timeout, f"Reading {self.checkpoint}"
-            )
-            return [(task, error) for task, error in zip(tasks, errors, strict=True) if error]
-
-        tasks: list[_Task] = []
-        for rank in ranks:
-            data = self.checkpoint.rank(rank)
-            chosen = [only(file) for file in data.section.files]
-            tasks += self._tasks(rank, {block: [] for block, (at, _) in enumerate(data.blocks) if chosen[at]})
-        by_file: dict[int, list[tuple[_Task, CorruptError]]] = {}
-        for task, error in failures(tasks):
-            by_file.setdefault(id(task.file), []).append((task, error))
-        damaged = []
-        for failed in by_file.values():
-            task, error = failed[0]
-            blocks = [part.first + at for part, _ in failed for at in range(len(part.blocks))]
-            if not isinstance(
-                error.__context__, NotFoundError
-            ):  # The file is there. A task stops at its first bad block.
-                alone = failures([task._replace(first=block, blocks=[[]]) for block in blocks])
-                blocks = [part.first for part, _ in alone]
-            held = self._held(task.data, blocks)
-            damaged.append(Damage(task.file.path, task.data.section.rank, task.data.node, held, error))
-        return damaged
-
-    def _try(self, task: _Task) -> CorruptError | None:
-        try:
-            self._run(task, to_the_end=True)
-        except CorruptError as error:
-            return error
-        return None
-
-    def _tasks(self, rank: int, blocks: Mapping[int, _Wants]) -> Iterator[_Task]:
+    def _tasks(self, rank: int, blocks: Mapping[int, _Wants]) -> Iterator[Task]:
         data = self.checkpoint.rank(rank)
         most = max(self.checkpoint.run.backend.read_size // BLOCK, 1)
         task = None
@@ -202,12 +153,12 @@ class Reader:
             ):
                 if task:
                     yield task
-                task = _Task(data, file, block, [])
+                task = Task(data, file, block, [])
             task.blocks.append(blocks[block])
         if task:
             yield task
 
-    def _run(self, task: _Task, to_the_end: bool = False) -> None:
+    def _run(self, task: Task, to_the_end: bool = False) -> None:
         path, first = task.file.path, task.data.blocks[task.first][1]
         start = first * BLOCK
         stop = min(start + len(task.blocks) * BLOCK, task.file.size)
@@ -232,7 +183,7 @@ class Reader:
             raise self.checkpoint.missing(path) from None
         self.sources.add("storage")
 
-    def _deliver(self, task: _Task, source: Stream, compressed: bool = False) -> None:
+    def _deliver(self, task: Task, source: Stream, compressed: bool = False) -> None:
         edges = task.data.edges
         for block, wants in enumerate(task.blocks, task.first):
             size = edges[block + 1] - edges[block]
@@ -256,7 +207,7 @@ class Reader:
         if self._progress:
             self._progress(edges[task.first + len(task.blocks)] - edges[task.first])
 
-    def _decompress(self, task: _Task, block: int, size: int, stream: Stream) -> Stream:
+    def _decompress(self, task: Task, block: int, size: int, stream: Stream) -> Stream:
         from ckptio.store.compression import decompress
 
         length, crc = task.file.zstd[task.data.blocks[block][1]]
@@ -287,7 +238,7 @@ class Reader:
             )
         ]
 
-    def _damage(self, task: _Task, block: int, complaint: str) -> CorruptError:
+    def _damage(self, task: Task, block: int, complaint: str) -> CorruptError:
         data, held, number = task.data, self._held(task.data, [block]), task.data.blocks[block][1]
         start = sum(length for length, _ in task.file.zstd[:number]) if task.file.zstd else number * BLOCK
         return CorruptError(

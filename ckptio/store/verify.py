@@ -8,8 +8,8 @@ from ckptio.format import names, records
 from ckptio.format.records import File
 from ckptio.format.regions import whole
 from ckptio.format.values import Decoder
+from ckptio.store.audit import Auditor, Damage
 from ckptio.store.checkpoint import Checkpoint
-from ckptio.store.read import Damage, Reader
 from ckptio.store.threads import in_parallel
 
 
@@ -52,7 +52,7 @@ class Verifier:
             identity = records.digest(records.encode(file))
             return identity not in self._sound and unread.setdefault(identity, file) is file
 
-        damaged = Reader(checkpoint, progress=progress).check(ranks, is_new)
+        damaged = Auditor(checkpoint, progress=progress).check(ranks, is_new)
         paths = {damage.path for damage in damaged}
         self._sound.update(identity for identity, file in unread.items() if file.path not in paths)
         self.files += len(unread)

@@ -1,4 +1,4 @@
-"""Write an attempt's data files and manifests. The agent and a blocking save both come here."""
+"""Write an attempt's data files. The agent and a blocking save both come here."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,11 +13,8 @@ from ckptio.format.records import File, Pieces, Section
 from ckptio.store.commit import Lineage
 from ckptio.store.files import FileWriter, Source
 from ckptio.store.incremental import Increment, find_base
-from ckptio.store.manifests import publish_manifest
 from ckptio.store.placement import Placement
 from ckptio.store.run import Run
-
-__all__ = ["Cargo", "Lendable", "Source", "publish_manifest", "write_sections"]
 
 _FILES_PER_SYNC = 128
 

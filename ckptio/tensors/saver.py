@@ -13,8 +13,9 @@ from ckptio.format.records import Entry
 from ckptio.log import log
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Draft
+from ckptio.store.manifests import publish_manifest
 from ckptio.store.run import Run
-from ckptio.store.write import Cargo, publish_manifest, write_sections
+from ckptio.store.write import Cargo, write_sections
 from ckptio.store.writers import Writer
 from ckptio.tensors.background import Background
 from ckptio.tensors.commits import Commits, Failure, Pending

@@ -11,8 +11,8 @@ from fastcrc import crc32
 import ckptio
 from ckptio.backends.posix import PosixBackend
 from ckptio.format.records import BLOCK
+from ckptio.store.audit import Auditor
 from ckptio.store.compression import compress, decompress
-from ckptio.store.read import Reader
 from ckptio.tensors.shards import Sharded
 from tests.core.training import assert_same
 from tests.formats.runs import files, job, opened, problems, save, size_on_disk, weights
@@ -68,7 +68,7 @@ def test_every_flipped_bit_a_cut_and_an_added_byte_are_noticed(url):
     flips = [(int.from_bytes(data) ^ 1 << bit).to_bytes(len(data)) for bit in range(8 * len(data))]
     for damaged in (*flips, data[:-1], data + b"\0"):
         path.write_bytes(damaged)
-        assert [damage.tensors for damage in Reader(checkpoint).check([0])] in ([["w"]], [[]])
+        assert [damage.tensors for damage in Auditor(checkpoint).check([0])] in ([["w"]], [[]])
     path.write_bytes(flips[0])
     assert problems(url)[0].tensors == ["w"]
     with pytest.raises(ckptio.CorruptError, match="fails its checksum"):

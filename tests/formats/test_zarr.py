@@ -22,9 +22,10 @@ from ckptio.format.regions import flat_regions, slices, split, whole
 from ckptio.format.zarr import data_type, node_paths
 from ckptio.store import zarr_grid
 from ckptio.store.commit import Draft, Lineage, commit
+from ckptio.store.manifests import publish_manifest
 from ckptio.store.placement import Share, pieces_of
 from ckptio.store.run import Run
-from ckptio.store.write import Cargo, publish_manifest, write_sections
+from ckptio.store.write import Cargo, write_sections
 from ckptio.store.zarr_writer import zarr_arrays
 from ckptio.tensors.flatten import DTYPES
 from ckptio.tensors.shards import Sharded

@@ -17,10 +17,11 @@ from ckptio.log import progress
 from ckptio.resume.foreign.view import WEIGHTS, Foreign, View, as_items, is_weights, open_reader
 from ckptio.store import attempts
 from ckptio.store.commit import Draft, Lineage, commit
+from ckptio.store.manifests import publish_manifest
 from ckptio.store.read import Reader
 from ckptio.store.run import Run
 from ckptio.store.whole import Whole, fill
-from ckptio.store.write import Cargo, publish_manifest, write_sections
+from ckptio.store.write import Cargo, write_sections
 from ckptio.store.writers import Share, Writer
 
 
