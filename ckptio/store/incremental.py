@@ -211,8 +211,7 @@ class Increment:
 
         A manifest lists the files that were read back or written last at its end, so all take their turn.
         """
-        from ckptio.store.read import Reader
-from ckptio.store.audit import Auditor
+        from ckptio.store.audit import Auditor
 
         base, files = self._base, self._files
         assert base is not None
@@ -228,7 +227,9 @@ from ckptio.store.audit import Auditor
         bad = absent(base.run, (files[number].path for number in numbers))
         due = {files[number].path for number in self._reread} - bad
         try:
-            return bad | {damage.path for damage in Auditor(base).check([self._rank], lambda f: f.path in due)}
+            return bad | {
+                damage.path for damage in Auditor(base).check([self._rank], lambda f: f.path in due)
+            }
         except NotFoundError:
             return {files[number].path for number in numbers}
 
