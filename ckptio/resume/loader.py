@@ -17,7 +17,7 @@ from ckptio.format.position import Position, to_stored
 from ckptio.log import log
 from ckptio.resume import randomness, updates
 from ckptio.resume.data.feed import Feed
-from ckptio.resume.data.fitting import fit
+from ckptio.resume.data.fitting import feed_for, fit
 from ckptio.resume.data.passes import Pass
 from ckptio.resume.portable import Place, Portable
 
@@ -161,17 +161,19 @@ class Resumable(Portable, Generic[T]):
     def plan_restore(
         self, place: Place, saved: Mapping[int, Any], saved_world_size: int
     ) -> Callable[[], None]:
-        at, notes = fit(self._feed, place, saved, saved_world_size)
+        feed, notes = feed_for(self._feed, place, saved)
+        at, more = fit(feed, place, saved, saved_world_size)
 
         def apply() -> None:
             if self._pass is not None:
                 self._feed.stop(self._pass)
             self._feed.stop_workers()
-            self._feed.restore(at)
+            self._feed = feed
+            feed.restore(at)
             self._place, self._at, self._pass = place, at, None
             self._restores += 1
             randomness.take_restored()  # That of an earlier restore. This one's comes after the loaders.
-            for note in notes if place.rank == 0 else ():
+            for note in notes + more if place.rank == 0 else ():
                 log.warning("Loader %r %s.", place.name, note)
 
         return apply

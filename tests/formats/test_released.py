@@ -20,7 +20,7 @@ from ckptio.format.dtypes import ITEM_SIZE
 from tests.cli.runs import files, flip
 from tests.core.test_values import PLAIN
 from tests.core.training import assert_same, bits, rank
-from tests.data import host
+from tests.data import host, test_hugging_face
 from tests.formats import released
 from tests.formats.released import VERSION1
 from tests.support.manual import ROOT
@@ -173,3 +173,20 @@ def test_ddp_gets_the_order_of_its_buckets(copy_of):
 def test_loaders_and_random_numbers_go_on_as_in_the_job_that_saved(copy_of, name):
     sequel = json.loads((VERSION1 / name / "sequel.json").read_text())
     assert host.run(*released.WRITERS[name], copy_of(name)) == sequel
+
+
+def held_shuffle(url):
+    """Saves after two batches, or resumes and gives the rest of the epoch and how the loader is saved."""
+    loader = test_hugging_face.build("held shuffle", 0)
+    with ckptio.Checkpointer(url, {"train": loader}, background=False) as checkpointer:
+        if checkpointer.resume():
+            return [row["id"] for batch in loader for row in batch], loader.state_dict()["kind"]
+        for step, _ in enumerate(loader, 1):
+            if step == 2:
+                checkpointer.save(step)
+                return None
+
+
+def test_a_dataset_that_is_now_replayed_goes_on_by_its_own_state(copy_of):
+    sequel = json.loads((VERSION1 / "held-shuffle" / "sequel.json").read_text())
+    assert run(1, held_shuffle, copy_of("held-shuffle")) == [(sequel, "stateful")]

@@ -60,9 +60,9 @@ def _epoch_of(value: object) -> int | None:
 
 
 class Feed:
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], order: Order | None = None) -> None:
         self.loader = loader
-        self.order = _order_of(loader)
+        self.order = order or _order_of(loader)
         self.reader = Reader(loader, self.order.kind)
         self._pool: Workers | None = None  # Persistent workers.
         self._in_step = True  # Whether readers that outlive a pass are where the position says.

@@ -6,8 +6,10 @@ from typing import Any
 
 from ckptio.errors import StateMismatchError
 from ckptio.format.position import SHARED, Position, Worker, from_stored
+from ckptio.resume.data.attributes import is_stateful
 from ckptio.resume.data.feed import Feed
-from ckptio.resume.data.hugging_face import is_hugging_face
+from ckptio.resume.data.hugging_face import has_shuffle_buffer, is_hugging_face
+from ckptio.resume.data.order import Order
 from ckptio.resume.generators import derive_seed
 from ckptio.resume.portable import Place
 
@@ -66,6 +68,26 @@ def _new_workers(at: Position, readers: int, place: Place) -> None:
     """Give the readers new random streams, and the batches that they would have delivered so far."""
     at.workers = [Worker(batches=len(range(n, at.batches, readers))) for n in range(readers)]
     at.seed = None if at.seed is None else derive_seed(at.seed, at.epoch, at.batches, place.rank)
+
+
+def feed_for(feed: Feed, place: Place, saved: Mapping[int, Any]) -> tuple[Feed, list[str]]:
+    """The feed to continue with, and a note if that is not `feed`.
+
+    Release 0.1.0 took the `state_dict` of a dataset with a shuffle buffer inside at its word. Such a position
+    has nothing to replay from, so its run goes on as it began.
+    """
+    loader = feed.loader
+    if feed.order.kind != "replayed" or not (
+        is_stateful(loader.dataset) and has_shuffle_buffer(loader.dataset)
+    ):
+        return feed, []
+    if from_stored(saved[place.rank if place.rank in saved else min(saved)], place.name).kind != "stateful":
+        return feed, []
+    note = (
+        "was saved by its dataset's state_dict, which leaves out Hugging Face's shuffle buffer. The samples "
+        f"that were in it are skipped at each restart, until resume(skip=[{place.name!r}]) starts it afresh"
+    )
+    return Feed(loader, Order(loader, "stateful")), [note]
 
 
 def fit(
