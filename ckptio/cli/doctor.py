@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ckptio.agent import protocol, segments, visits
+from ckptio import segments
+from ckptio.agent import protocol, visits
 from ckptio.backends.redact import redact_url
 from ckptio.cli.arguments import Json, is_yaml, options_of, run_of
 from ckptio.cli.output import Part, Styled, counted, print_json, print_table, say, working
