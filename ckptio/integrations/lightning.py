@@ -145,6 +145,7 @@ class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore
         self._loaded = {"state_dict": _weights(trainer), **saved}
         trainer.lightning_module.on_load_checkpoint(self._loaded)
         self._hand_over(trainer, "restore_datamodule", "restore_callbacks")
+        self._loaded.pop("state_dict", None)  # While these views live, a save cannot copy the weights late.
 
     def _hand_over(self, trainer: Any, *methods: str) -> None:
         connector = trainer._checkpoint_connector
