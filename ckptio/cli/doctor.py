@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ckptio import segments
-from ckptio.agent import protocol, visits
+from ckptio.agent import protocol, segments, visits
 from ckptio.backends.redact import redact_url
 from ckptio.cli.arguments import Json, is_yaml, options_of, run_of
 from ckptio.cli.output import Part, Styled, counted, print_json, print_table, say, working

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ckptio import segments
+from ckptio.agent import segments
 from ckptio.cli import main
 from tests.cli.training import train
 from tests.support import ranks

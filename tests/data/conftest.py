@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ckptio import segments
+from ckptio.agent import segments
 from tests.data.host import run
 from tests.data.loaders import write_shards
 

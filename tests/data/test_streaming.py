@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
 import ckptio
-from ckptio import segments
+from ckptio.agent import segments
 from tests.data import loaders
 from tests.data.host import outcomes, run
 from tests.data.training import Trainer, seed_all

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from ckptio import segments
+from ckptio.agent import segments
 from ckptio.errors import ConfigError
 
 _PRIVATE = (
