@@ -103,9 +103,8 @@ class CkptioCallback(Driver, TrainerCallback):  # type: ignore[misc]
         self._open(**{key: value for key, value in _retention(args).items() if key not in self._options})
         self._resume()
         self._finished = state.global_step >= state.max_steps or self._has_stopped_early()
-        if (
-            self.resumed and args.eval_on_start
-        ):  # Another evaluation would use up an early stopper's patience.
+        # Another evaluation would use up an early stopper's patience.
+        if self.resumed and args.eval_on_start:
             args.eval_on_start = False
             self._undo.callback(setattr, args, "eval_on_start", True)
         if not self.resumed and self._expects_checkpoint and _has_own_checkpoint(args.output_dir):

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ckptio.resume import randomness
 from ckptio.resume.data.attributes import is_stateful
+from ckptio.resume.data.fitting import consulted
 from ckptio.resume.loader import Resumable
 from ckptio.resume.portable import Place, Portable
 
@@ -222,7 +223,8 @@ class Loaders(Portable):
         self, place: Place, saved: Mapping[int, Any], saved_world_size: int
     ) -> Callable[[], None]:
         found: dict[str, dict[int, Any]] = {}
-        for rank in [place.rank] if saved_world_size == place.world_size else saved:
+        moved = saved_world_size != place.world_size
+        for rank in consulted(place, saved, saved_world_size) if moved else [place.rank]:
             for name, state in saved[rank].items():
                 if not any(f"{place.name}/{name}/".startswith(f"{other}/") for other in self._skip):
                     found.setdefault(name, {})[rank] = state

@@ -143,9 +143,8 @@ class Model(ShardedState):
     def plan_restore(self, saved: Saved) -> Callable[[], object]:
         for group in self._bucket_groups:
             if group.param_gather_handle is not None:
-                group.start_param_sync(
-                    force_sync=True
-                )  # Only waits. Else it could land on the loaded weights.
+                # Only waits. Else it could land on the loaded weights.
+                group.start_param_sync(force_sync=True)
         restore = super().plan_restore(saved)
 
         def apply() -> None:

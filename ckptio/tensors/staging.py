@@ -12,7 +12,7 @@ from ckptio.errors import StorageError
 from ckptio.log import format_size, log
 from ckptio.store.threads import in_parallel
 from ckptio.tensors.copying import copy_tensor
-from ckptio.tensors.late import LateCopy, freeze, owns_its_memory, storage_id  # noqa: F401
+from ckptio.tensors.late import LateCopy, freeze
 from ckptio.tensors.stream import Stream, as_tensor
 
 _TASK = 8 << 20

@@ -78,9 +78,8 @@ def test_training_goes_on_from_a_copy(cli, tmp_path, copy):
 def test_a_failure_at_any_write_leaves_whole_checkpoints_of_the_right_line(cli, tmp_path):
     source = save(save(tmp_path / "run", [10, 20]), [15], back_to=10)
     seen = set()
-    for count in range(
-        15
-    ):  # Three checkpoints, each with a mark, a data file, a manifest, an index, a commit.
+    # Three checkpoints, each with a mark, a data file, a manifest, an index, a commit.
+    for count in range(15):
         copy = tmp_path / str(count)
         with failing_after(count):
             assert "disk is full" in cli("cp", source, copy, code=5).err

@@ -68,9 +68,8 @@ def _meddle(url, fused):
 @pytest.mark.parametrize("fused", [False, True])
 def test_nothing_that_follows_save_can_change_the_checkpoint(url, fused):
     ((deferred, deeds),) = run(1, _meddle, url, fused)
-    assert (
-        deferred == deeds[:-2]
-    )  # The aliased moments go at once, and the weight alone is too small to wait.
+    # The aliased moments go at once, and the weight alone is too small to wait.
+    assert deferred == deeds[:-2]
 
 
 def _step_after_save(url):

@@ -69,9 +69,8 @@ def job(url, data="map", accumulate=1, saving=None, life=None, at=None, eager=Fa
             for batch in evals:
                 tally.evaluations.append(accelerator.unwrap_model(model)(batch["x"]).sum().item())
                 break
-        accelerator.gradient_state._remove_dataloader(
-            evals
-        )  # Accelerate overlooks a loop that is left early.
+        # Accelerate overlooks a loop that is left early.
+        accelerator.gradient_state._remove_dataloader(evals)
     if ckpt:
         ckpt.close()
     return {"end": [jobs.weights(model), scheduler.get_last_lr(), step, tally.evaluations], "ids": fate.ids}
