@@ -15,8 +15,8 @@ _SHUFFLED_AS = {1: torch.uint8, 4: torch.float32, 8: torch.float64}
 """By the size of an element: a dtype that torch's channel shuffle moves fast."""
 
 _STRIP = 64
-_WIDEST = 16_384
-_TILE = 4 << 20
+_WIDEST = 4096
+_TILE = 1 << 20
 
 
 def copy_tensor(into: Tensor, source: Tensor, non_blocking: bool = False) -> None:
