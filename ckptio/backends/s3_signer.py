@@ -88,7 +88,8 @@ class Signer:
 
     def __init__(self, options: Mapping[str, Any], bucket: str, region: str | None, timeout: float) -> None:
         self._fs = fs = filesystem(options)
-        self._bucket, self._timeout = bucket, timeout
+        # Making a client is CPU work, which a short `timeout` must not take for an outage.
+        self._bucket, self._timeout = bucket, max(timeout, 5)
         self._templates: dict[str, tuple[dict[str, Any], Any]] = {}
         if region:
             fs.client_kwargs = {**fs.client_kwargs, "region_name": region}
