@@ -48,7 +48,7 @@ bench: .venv/.bench
 	$(BIN)/python tests/integrations/run --bench
 
 bench-all: bench
-	$(BIN)/python -m benchmarks.storage tiny swarm giant bfloat16 transposed
+	$(BIN)/python -m benchmarks.storage tiny swarm giant bfloat16 transposed --only ckptio,raw,safe,torch.save
 	$(BIN)/python -m benchmarks.storage --s3 --latency 30 large
 	for name in ranks nfs growth scale loaders formats convert command_line; do $(BIN)/python -m benchmarks.$$name || exit; done
 

@@ -93,9 +93,11 @@ class Results:
                     f"    {name:34}{seconds:9.4f} s   ({min(samples[name]):.4f} to {max(samples[name]):.4f})"
                 )
             peers = {name: s for name, s in medians.items() if not name.startswith(("ckptio", "raw"))}
-            if peers and "ckptio" in medians:
+            if peers and medians.get("ckptio", 1) <= 0:
+                print("    => ckptio's is below the noise, so there is no ratio", flush=True)
+            elif peers and "ckptio" in medians:
                 best = min(peers, key=peers.get)
-                ratio, target = peers[best] / max(medians["ckptio"], 1e-9), (targets or {}).get(row)
+                ratio, target = peers[best] / medians["ckptio"], (targets or {}).get(row)
                 line = f"    => {ratio:.2f}x {best}"
                 if target:
                     line += f"; the target of {target:g}x is {'met' if ratio >= target else 'MISSED'}"
