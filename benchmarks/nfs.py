@@ -15,13 +15,13 @@ CONTENDERS = "ckptio,raw,safetensors,torch.save,DCP"
 
 
 def _medium():
-    """Five transformer blocks of width 512, with two moments each: the most that fits the rig with room."""
+    """Three transformer blocks of width 512, with two moments each. A user-mode kernel soon runs out of mappings."""
     from benchmarks.workloads import Workload, noise
 
     width = 512
     matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
     shapes = matrices + [shape[:1] for shape in matrices] + [(width,)] * 4
-    return Workload({f"w{number}": noise(*shape) for number, shape in enumerate(shapes * 5 * 3)})
+    return Workload({f"w{number}": noise(*shape) for number, shape in enumerate(shapes * 3 * 3)})
 
 
 def on_client(name, wanted, rounds, mount):
@@ -38,7 +38,7 @@ def on_client(name, wanted, rounds, mount):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=["medium"], help="medium (189 MB) or tiny (1 MB)")
+    parser.add_argument("workloads", nargs="*", default=["medium"], help="medium (113 MB) or tiny (1 MB)")
     parser.add_argument("--version", choices=MOUNTS, default="4.2", help="of the NFS protocol")
     parser.add_argument("--only", default=CONTENDERS, help="contenders, by the start of their names")
     parser.add_argument("--rounds", type=int, default=3)
