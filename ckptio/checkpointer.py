@@ -84,7 +84,7 @@ class Checkpointer:
         self._schedule = Schedule(world.channel("schedule"), config.save_interval, config.memory_interval)
         self._pid, self._closed = os.getpid(), False
         self._blank = self._state().blank_optimizer_dicts()
-        self._rehearse = bool(config.save_interval or config.memory_interval)
+        self._unchecked = bool(config.save_interval or config.memory_interval)
         self._share = 0
         """About how many bytes this rank will stage."""
         atexit.register(self._close_at_exit)
@@ -165,7 +165,7 @@ class Checkpointer:
     ) -> "Future[CheckpointInfo]":
         self._dismiss_orphans()
         self._schedule.restart_clocks(durable)
-        step, self._rehearse = check_step(step), False
+        step, self._unchecked = check_step(step), False
         return self._saver.save(
             step, partial(self._capture, step), partial(check_metrics, metrics), durable, insist
         )
@@ -184,10 +184,10 @@ class Checkpointer:
         """Save if an interval says so. After SIGTERM or SIGUSR1 to any rank: save, wait and exit."""
         self._check_open()
         due = self._schedule.due(check_step(step))
-        if self._rehearse and not due:  # What cannot be saved should fail now, not after hours of training.
-            self._rehearse = False
+        if self._unchecked and not due:  # What cannot be stored should fail now, not after hours of training.
+            self._unchecked = False
             with collector_paused():
-                self._capture(step)
+                self._state().check_plain_data()
         if not due or (due is Due.SNAPSHOT and not self._saver.keeps_snapshots):
             return None
         # An earlier failure will probably end the job, which is all the more reason to save this step.

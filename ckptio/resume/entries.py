@@ -103,6 +103,12 @@ class State:
             if isinstance(entry.value, Portable):
                 entry.value.attach(self._place(entry.name))
 
+    def check_plain_data(self) -> None:
+        """Raise what a save would of these entries. The others may refuse at one step and not at the next."""
+        for path, _, kind, value, _ in self.entries:
+            if kind == "data":
+                Flat().add(path, kind, value)
+
     def blank_optimizer_dicts(self) -> dict[str, Any]:
         """The entries that look like the `state_dict()` of an optimizer that has not stepped."""
         return {

@@ -1,4 +1,4 @@
-"""A newcomer's mistakes fail at the first step, and say what to do."""
+"""A newcomer's mistakes fail early, and say what to do."""
 
 import argparse
 
@@ -35,6 +35,28 @@ def test_what_cannot_be_saved_is_refused_long_before_the_first_save(url):
         ckptio.Checkpointer(url, state, save_interval="12h", background=False) as checkpointer,
     ):
         checkpointer.maybe_save(1)
+
+
+class Accumulating:
+    """Like a trainer, it has a state only between two updates."""
+
+    midway = True
+
+    def state_dict(self):
+        assert not self.midway
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_that_check_asks_no_object_for_its_state(url):
+    state = {"trainer": Accumulating()}
+    with ckptio.Checkpointer(url, state, save_interval=2, background=False) as checkpointer:
+        for step in (1, 2):
+            state["trainer"].midway = step == 1
+            checkpointer.maybe_save(step)
+    assert steps(url) == [2]
 
 
 def test_a_yaml_file_in_place_of_the_url_points_to_from_yaml(tmp_path):
