@@ -200,7 +200,7 @@ def dcp_planner(world):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--dcp-ranks", type=int, default=512, help="4096 needs over 10 GB and several minutes"
+        "--dcp-ranks", type=int, default=512, help="each doubling takes DCP about three times as long"
     )
     compared = parser.parse_args().dcp_ranks
     gc.disable()  # For both: the collector would walk DCP's millions of objects again and again.

@@ -12,6 +12,7 @@ import socket
 import sys
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -126,7 +127,8 @@ class Job:
         finally:
             for rank, process in enumerate(self.processes):
                 if rank in outcomes and process.is_alive():
-                    self._pipes[rank].send_bytes(b"")
+                    with suppress(ConnectionError):  # A killed rank closes its pipe before it counts as dead.
+                        self._pipes[rank].send_bytes(b"")
                     process.join(10)
                 process.kill()
                 process.join()
