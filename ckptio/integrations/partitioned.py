@@ -17,7 +17,7 @@ from ckptio.errors import CheckpointError, listed
 from ckptio.format.names import escape
 from ckptio.resume.adapters import StandIn
 from ckptio.resume.modules import ModuleState, Named
-from ckptio.resume.optimizers import OptimizerState
+from ckptio.resume.optimizers import OptimizerState, is_torchs
 from ckptio.resume.saved import Saved
 from ckptio.tensors.flatten import Flat, is_dense
 from ckptio.tensors.late import owns_its_memory, storage_id
@@ -85,7 +85,7 @@ def _offer_for_later(
     flat: Flat, groups: list[Group], tensors: Callable[[Group, Held], Iterable[Any]]
 ) -> None:
     """Mark those of `tensors` that only torch's own operations can write to. Call it before making views of them."""
-    if torch.is_inference_mode_enabled() or not all(_is_torchs(type(group.optimizer)) for group in groups):
+    if torch.is_inference_mode_enabled() or not all(is_torchs(type(group.optimizer)) for group in groups):
         return
     flat.optimizers += dict.fromkeys(group.optimizer for group in groups)
     for group in groups:
@@ -171,7 +171,7 @@ class Moments(StandIn):
     def _join(self, groups: list[Group]) -> tuple[Optimizer, OptimizerState]:
         # Not of the inner optimizer's own class: DeepSpeedCPUAdam frees its C++ half when any copy of it dies.
         first = groups[0].optimizer
-        joined: Optimizer = object.__new__(next(filter(_is_torchs, type(first).__mro__)))
+        joined: Optimizer = object.__new__(next(filter(is_torchs, type(first).__mro__)))
         left_out = self._partitions.layout_settings
         contents = {
             "defaults": dict(first.defaults),
@@ -233,7 +233,3 @@ class Moments(StandIn):
         for group in self._partitions.groups(self, None):
             moments = 2 if "betas" in group.settings else 1
             yield from ((named.view(held.tensor), moments) for held in group.held for named in held.named)
-
-
-def _is_torchs(kind: type) -> bool:
-    return kind.__module__.startswith("torch.optim")
