@@ -17,7 +17,7 @@ from ckptio.store.stock import Listing, Stock
 
 
 class Janitor:
-    """For one thread of rank 0.
+    """For one thread of rank 0, apart from `renew_marks`.
 
     No job or agent commits a save that it began before another living job's commit. So whatever others had
     written before this job's last commit is dead, whether they are or not: the commit has fenced it off.
@@ -34,21 +34,19 @@ class Janitor:
         self._last: tuple[Policy, Commit] | None = None
         self._warned: set[str] = set()
         if incremental:
-            with suppress(StorageError):  # A job that only resumes needs no mark, and `look` tries again.
+            with suppress(StorageError):  # `renew_marks` tries again.
                 run.mark(job, INCREMENTAL)
 
     def look(self) -> None:
         """Before the first commit, and the first after a resume, so that it can sweep up after other jobs."""
         self._untidy = True
         with suppress(StorageError):  # The save is about to meet the same failure.
-            self._renew_marks()
             self._note(Listing.of(self._run))
 
     def prune(self, policy: Policy, newest: Commit) -> None:
-        """After this job has committed `newest`. With no rule and nothing to sweep, it costs one listing."""
+        """After this job has committed `newest`. With no rule and nothing to sweep, it makes no request."""
         run = self._run
         self._last, self._commits[newest.sequence] = (policy, newest), newest
-        self._renew_marks()
         if policy.keeps_all and not self._untidy:
             return
         self._untidy = True
@@ -81,10 +79,15 @@ class Janitor:
             attempts.delete(self._run, [f"{names.JOBS}/{self._job}/{INCREMENTAL}"])
             self.prune(*self._last)
 
-    def _renew_marks(self) -> None:
-        """`ckptio gc` goes by them. Another job may have taken this one for dead, or the folder was emptied."""
-        for mark in sorted(set(self._marks).difference(self._run.marks(self._job))):
-            self._run.mark(self._job, mark)
+    def renew_marks(self) -> None:
+        """Another job may have taken this one for dead, or the folder was emptied. `gc` and the rescue go by them.
+
+        Call it only inside a resume or a save. Any later, it could undo a deletion of the folder, and the rescue
+        would put a snapshot of the deleted run there.
+        """
+        with suppress(Exception):  # It must not fail a save that has landed. The next one tries again.
+            for mark in sorted(set(self._marks).difference(self._run.marks(self._job))):
+                self._run.mark(self._job, mark)
 
     def _take_stock(self) -> Stock:
         stock = Stock.of(self._run, self._commits)

@@ -58,6 +58,8 @@ class Commits:
     def follow(self, lineage: Lineage) -> None:
         """The state now is that of a commit, or of none."""
         self.lineage, self._unresumed, self._must_look = lineage, False, True
+        if self._janitor:
+            self._janitor.renew_marks()
 
     def check_start(self, step: int) -> None:
         """On rank 0, before a save. A job that forgot to resume must not prune the real run."""
@@ -118,6 +120,8 @@ class Commits:
                     format_size(info.rate),
                 ),
             )
+        if self._janitor:
+            self._janitor.renew_marks()
         self._tidy(lambda janitor: janitor.prune(self._policy, record))
         save.future.set_result(info)
 

@@ -129,21 +129,53 @@ def test_damaged_memory_is_noticed_and_storage_is_read_instead(url):
     assert run(1, _restart, url) == [(1, "storage")]
 
 
-def _folder_deleted(url):
+def _folder_deleted(url, committed):
+    """The retention thread is held up, so that it does its work after the deletion."""
     with ckptio.Checkpointer(url, {"w": _value(5)}) as checkpointer:
+        commits, deleted = checkpointer._saver.commits, threading.Event()
+        if committed:
+            checkpointer.save(3).result()
+        commits.drain()
+        commits._chores.submit(deleted.wait)
+        if committed:
+            checkpointer.save(4).result()
         checkpointer.save(5, durable=False)
         shutil.rmtree(url)
+        deleted.set()
+        commits.drain()
         die()
 
 
-def test_a_new_run_in_a_deleted_folder_gets_nothing_of_the_old_one(url):
-    outcomes(1, _folder_deleted, url)
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_snapshot_is_not_rescued_into_a_deleted_folder(url, committed):
+    assert outcomes(1, _folder_deleted, url, committed) == [KILLED]
     assert run(1, _restart, url) == [(0, None)]
-    outcomes(1, _crash, url, {7: False})
-    eventually(lambda: steps(url) == [7])
+
+
+def test_a_new_run_in_a_deleted_folder_gets_nothing_from_the_old_ones_memory(url):
+    assert outcomes(1, _crash, url, {7: False}) == [KILLED]
+    (address,) = protocol.addresses(str(url))
+    assert visits.inquire(address, 60, settle=True).steps == steps(url) == [7]
     shutil.rmtree(url)
     assert run(1, _restart, url) == [(0, None)]
     _all_gone(url)
+
+
+def _goes_on_in_a_deleted_folder(url, resumes):
+    with ckptio.Checkpointer(url, {"w": _value(5)}) as checkpointer:
+        shutil.rmtree(url)
+        if resumes:
+            checkpointer.resume()
+        else:
+            checkpointer.save(4).result()
+        checkpointer.save(5, durable=False)
+        die()
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_resume_or_a_commit_after_the_deletion_brings_the_rescue_back(url, resumes):
+    assert outcomes(1, _goes_on_in_a_deleted_folder, url, resumes) == [KILLED]
+    assert run(1, _restart, url) == [(5, "memory")]
 
 
 def _node_lost(url):
