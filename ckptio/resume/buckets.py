@@ -6,7 +6,6 @@ step is DDP's first again, would round differently, unless DDP has been shown th
 """
 
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,8 +13,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ckptio.resume.late_ddp import Restart, replication
 from ckptio.resume.portable import Place
-from ckptio.resume.randomness import BUCKETS, RandomState
+from ckptio.resume.randomness import BUCKETS, LATE_BUCKETS, RandomState
 
 
 class RandomStateAndBuckets(RandomState):
@@ -23,40 +23,48 @@ class RandomStateAndBuckets(RandomState):
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         super().__init__()
-        self._modules = [found for module in modules for found in module.modules()]
+        self.restored: set[int] = set()
+        """The ids of the modules' tensors that the checkpoint fills."""
+        everything = [found for module in modules for found in module.modules()]
+        self._wrappers = list(filter(_rebuilds, everything))
+        self._replications = list(filter(None, map(replication, everything)))
 
     def capture(self, place: Place) -> dict[str, Any]:
         state = super().capture(place)
-        if wrappers := self._wrappers(start=False):
-            state[BUCKETS] = [_order(wrapper) for wrapper in wrappers]
+        if self._wrappers:
+            state[BUCKETS] = [_order(wrapper) for wrapper in self._wrappers]
+        if self._replications:
+            state[LATE_BUCKETS] = [_late_order(record) for record in self._replications]
         return state
 
     def plan_restore(
         self, place: Place, saved: Mapping[int, Any], saved_world_size: int
     ) -> Callable[[], None]:
         restore_random = super().plan_restore(place, saved, saved_world_size)
-        orders = saved[place.rank].get(BUCKETS, []) if saved_world_size == place.world_size else []
+        own = saved[place.rank] if saved_world_size == place.world_size else {}
 
         def apply() -> None:
-            for wrapper, order in zip(self._wrappers(start=True) if orders else (), orders, strict=False):
-                _rehearse(wrapper, [int(index) for index in order.split()])
+            for wrapper, order in zip(self._wrappers, own.get(BUCKETS, ()), strict=False):
+                _rehearse(wrapper, order)
+            for record in self._replications:
+                vars(record).pop("lazy_init", None)  # An earlier resume's.
+            for record, order in zip(self._replications, own.get(LATE_BUCKETS, ()), strict=False):
+                if order is not None and record.has_initialized:
+                    _rehearse(record._ddp, order)
+                elif order is not None:
+                    record.lazy_init = Restart(record, self.restored, order, _rehearse)
             restore_random()
 
         return apply
 
-    def _wrappers(self, start: bool) -> list[DistributedDataParallel]:
-        return [found for module in self._modules if _rebuilds(found := _inner(module, start))]
 
-
-def _inner(module: nn.Module, start: bool) -> Any:
-    """The DDP that `replicate` makes for a module at its first forward pass, or with `start` now."""
-    composable = sys.modules.get("torch.distributed._composable.replicate")
-    if composable is None or not isinstance(module, composable.DDP):
-        return module
-    state = composable.replicate.state(module)
-    if start and not state.has_initialized:
-        state.lazy_init()
-    return getattr(state, "_ddp", None)
+def _late_order(record: Any) -> str | None:
+    """`None` if the run has not built its DDP yet."""
+    if isinstance(record.lazy_init, Restart):
+        return record.lazy_init.order
+    if not record.has_initialized:
+        return None
+    return _order(record._ddp) if _rebuilds(record._ddp) else ""
 
 
 def _rebuilds(module: Any) -> bool:
@@ -79,8 +87,11 @@ def _order(wrapper: Any) -> str:
     )
 
 
-def _rehearse(wrapper: Any, order: list[int]) -> None:
+def _rehearse(wrapper: Any, positions: str) -> None:
     """Reduce gradients of zero in that order. Hooks would take them for real ones, so they rule it out."""
+    if not _rebuilds(wrapper):
+        return
+    order = [int(index) for index in positions.split()]
     parameters, sparse = wrapper._build_params_for_reducer()
     hooked = wrapper._comm_hooks or any(
         p._backward_hooks or p._post_accumulate_grad_hooks or hasattr(p, "_in_backward_optimizers")

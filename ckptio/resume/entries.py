@@ -63,7 +63,7 @@ class State:
                 self._find([key], value, state)
         if random:
             modules = [entry.value for entry in self.entries if entry.kind == "module"]
-            self._find([RANDOM], RandomStateAndBuckets(modules if world_size > 2 else ()), None)
+            self._find([RANDOM], RandomStateAndBuckets(modules if world_size > 1 else ()), None)
         self._refuse_twins()
         stand_ins = {entry.name: entry.value for entry in self.entries if entry.kind == "stand-in"}
         for name, stand_in in stand_ins.items():
@@ -207,6 +207,10 @@ class State:
             elif entry.kind == "random" and saved.leave_random:
                 continue
             elif isinstance(value, Portable):
+                if isinstance(value, RandomStateAndBuckets):
+                    value.restored = {
+                        key for e in entries if e.name in modules for key in modules[e.name].ids()
+                    }
                 trees = ByRankTrees(checkpoint, name)
                 steps.append(value.plan_restore(self._place(name), trees, checkpoint.commit.world_size))
             elif access := objects.accessors(value):

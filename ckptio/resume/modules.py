@@ -1,7 +1,7 @@
 """Modules, under the same names whatever wraps them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -80,6 +80,10 @@ class ModuleState:
                 self.buffers.add(f"{name}/{escape(key)}")
         self._own = buffers.union(self.parameters)
 
+    def ids(self) -> Iterator[int]:
+        """Of the module's own objects that are stored."""
+        return map(id, self._raw.values())
+
     def _clean(self, key: str) -> str:
         key = WRAPPERS.sub("", key) if "_mod" in key else key
         for prefix in self._parallel:
@@ -152,9 +156,7 @@ class ModuleState:
             for prefix, module in self._modules:
                 if prefix + _EXTRA in raw and not is_fsdp1(module):
                     module.set_extra_state(raw[prefix + _EXTRA])
-        elif not self._own.issuperset(map(id, raw.values())) or any(
-            _loads_itself(m) for _, m in self._modules
-        ):
+        elif not self._own.issuperset(self.ids()) or any(_loads_itself(m) for _, m in self._modules):
             self._module.load_state_dict(raw)
 
 

@@ -11,8 +11,8 @@ from ckptio.log import log
 from ckptio.resume import generators, gpus, updates
 from ckptio.resume.portable import Place, Portable
 
-BUCKETS = "buckets"
-"""Stored beside the generators' states; see buckets.py."""
+BUCKETS, LATE_BUCKETS = "buckets", "late_buckets"
+"""Stored beside the generators' states, for DDP wrappers and for `replicate`; see buckets.py."""
 _SAMPLED_RANKS = 96
 
 _restored: tuple[dict[str, Any], int] | None = None  # The last restore, and `updates.count()` at that time.
@@ -50,7 +50,7 @@ def _for_new_world(place: Place, saved: Mapping[int, Any], saved_world_size: int
     last = saved[max(saved)]
     states, derived = {}, []
     for kind, first in ranks[0].items():
-        if kind in (BUCKETS, gpus.ALL):
+        if kind in (BUCKETS, LATE_BUCKETS, gpus.ALL):
             continue
         column = [rank.get(kind) for rank in ranks]
         if len(column) > 1 and all(state == first for state in [*column, last.get(kind)]):

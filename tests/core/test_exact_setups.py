@@ -1,11 +1,13 @@
 """Less usual ways to train continue bit for bit too."""
 
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed._composable import replicate
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
@@ -60,8 +62,12 @@ def _train(url, stop, setup):
         model = DDP(model)
     if "hook" in setup:
         model.register_comm_hook(None, allreduce_hook)
+    if "local steps" in setup:
+        model.register_comm_hook(None, noop_hook)
     if "replicate" in setup:
         replicate(model)
+    if "compiled" in setup:
+        model = torch.compile(model, backend="eager")
     if "fsdp1" in setup:
         model = FSDP(model, device_id=torch.device("cpu"))
     if "fsdp2" in setup:
@@ -70,7 +76,10 @@ def _train(url, stop, setup):
     if "evaluation" in setup:
         with torch.no_grad():
             model(torch.ones(2, 7))
-    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}, background=False) as checkpointer:
+    with (
+        model.no_sync() if "no_sync" in setup else nullcontext(),
+        ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}, background=False) as checkpointer,
+    ):
         with torch.inference_mode() if "inference" in setup else nullcontext():
             start = checkpointer.resume()
         for step in range(start, stop):
@@ -92,12 +101,66 @@ def _train(url, stop, setup):
         (2, "ddp with drifting parameters"),
         (2, "ddp with a hook"),
         (3, "replicate"),
+        (2, "replicate with drifting parameters"),
+        (3, "replicate after an evaluation"),
+        (2, "compiled replicate with drifting parameters"),
+        (2, "ddp with local steps"),
+        (2, "ddp inside no_sync"),
     ],
 )
 def test_a_run_continues_exactly(url, world, setup):
     expected = run(world, _train, url / "whole", 5, setup)
     run(world, _train, url / "cut", 3, setup)
     assert_same(run(world, _train, url / "cut", 5, setup), expected)
+
+
+def test_replicate_continues_exactly_from_a_save_right_after_a_resume(url):
+    setup = "replicate with drifting parameters"
+    expected = run(3, _train, url / "whole", 5, setup)
+    for stop in (3, 3, 5):
+        found = run(3, _train, url / "cut", stop, setup)
+    assert_same(found, expected)
+
+
+def _replicated(url, forward, skip=()):
+    """Each rank builds other weights, and counts on `replicate` to give it rank 0's."""
+    torch.manual_seed(rank())
+    model, hooked = replicate(nn.Linear(7, 7)), []
+
+    def hook(group, bucket):
+        hooked.append(True)
+        return allreduce_hook(group, bucket)
+
+    with ckptio.Checkpointer(url, {"model": model}, background=False) as checkpointer:
+        step = checkpointer.resume(skip=skip)
+        model.register_comm_hook(None, hook)
+        if forward:
+            model(torch.ones(7)).sum().backward()
+            assert hooked
+        checkpointer.save(step + 1)
+    return model.weight.detach()
+
+
+@pytest.mark.parametrize(("started", "skip"), [(False, []), (True, ["model"]), (True, [])])
+def test_replicate_still_evens_out_what_it_had_not_and_takes_a_late_hook(url, started, skip):
+    first = run(3, _replicated, url, started)[0]
+    assert_same(run(3, _replicated, url, True, skip), [first] * 3)
+
+
+def _digested(url, hook):
+    model = DDP(nn.Linear(7, 7))
+    model.register_comm_hook(None, hook)
+    with (
+        mock.patch.object(likeness, "Stream", wraps=likeness.Stream) as digesting,
+        ckptio.Checkpointer(url, {"model": model}, background=False) as checkpointer,
+    ):
+        checkpointer.save(1)
+    return any(tensor.shape == (7, 7) for call in digesting.call_args_list for tensor in call.args[0])
+
+
+@pytest.mark.parametrize(("hook", "digested"), [(allreduce_hook, False), (noop_hook, True)])
+def test_ddps_weights_need_no_digest_if_its_hook_averages(url, hook, digested):
+    assert run(2, _digested, url, hook) == [digested] * 2
 
 
 def test_the_digest_for_gpus_sees_every_bit_and_no_stride():
