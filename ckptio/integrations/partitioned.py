@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
-from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from ckptio.errors import CheckpointError, listed
@@ -19,8 +17,8 @@ from ckptio.resume.adapters import StandIn
 from ckptio.resume.modules import ModuleState, Named
 from ckptio.resume.optimizers import OptimizerState, is_torchs
 from ckptio.resume.saved import Saved
-from ckptio.tensors.flatten import Flat, is_dense
-from ckptio.tensors.late import owns_its_memory, storage_id
+from ckptio.tensors.flatten import Flat
+from ckptio.tensors.late import can_wait, storage_id
 from ckptio.tensors.shards import Leaf, Sharded, flattened
 
 
@@ -91,13 +89,8 @@ def _offer_for_later(
     for group in groups:
         for held in group.held:
             for tensor in tensors(group, held):
-                if type(tensor) in (Tensor, Parameter) and tensor.is_cpu and tensor.ndim and is_dense(tensor):
-                    # A view's graph may or may not hold the gradient's accumulator. With the edge, something does.
-                    with torch.enable_grad():
-                        edges = [get_gradient_edge(tensor)] if tensor.requires_grad else []
-                    views = [view for view in held.views if view._base is tensor]
-                    if owns_its_memory(tensor, len(edges), views):
-                        flat.deferrable.add(storage_id(tensor))
+                if can_wait(tensor, [view for view in held.views if view._base is tensor]) and tensor.ndim:
+                    flat.deferrable.add(storage_id(tensor))
 
 
 class Weights(StandIn):

@@ -16,7 +16,7 @@ from ckptio.format.values import LEAF_TAGS, members
 from ckptio.resume.modules import Named, as_it_is
 from ckptio.resume.saved import Saved, Variants
 from ckptio.tensors.flatten import Flat, Inline, is_dense
-from ckptio.tensors.late import owns_its_memory, storage_id
+from ckptio.tensors.late import can_wait, storage_id
 from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, replicated
 
 # How a step is computed is the choice of the machine that resumes.
@@ -49,17 +49,6 @@ def _is_like(value: object, key: object, parameter: Tensor) -> bool:
 
 def _copy(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else deepcopy(value)
-
-
-def _only_autograd_holds(parameter: Tensor) -> bool:
-    if type(parameter) is not torch.nn.Parameter or not (parameter.is_cpu and parameter.requires_grad):
-        return False
-    if not is_dense(parameter) or torch.is_inference_mode_enabled():
-        return False
-    # The last step's graph may or may not hold the gradient's accumulator. This makes sure that something does.
-    with torch.enable_grad():
-        edge = torch.autograd.graph.get_gradient_edge(parameter)
-    return edge.node is not None and owns_its_memory(parameter, known_holders=1)
 
 
 class OptimizerState:
@@ -135,12 +124,12 @@ class OptimizerState:
         flat.optimizers.append(optimizer)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                if _only_autograd_holds(parameter):
+                if parameter.requires_grad and can_wait(parameter):
                     flat.deferrable.add(storage_id(parameter))
                 for key, value in optimizer.state.get(parameter, {}).items():
                     if _is_like(value, key, parameter):
                         tensor = value._local_tensor if is_dtensor(value) else value
-                        if tensor.is_cpu and type(tensor) is Tensor and owns_its_memory(tensor):
+                        if can_wait(tensor):
                             flat.deferrable.add(storage_id(tensor))
 
     def plan_restore(self, saved: Saved) -> Callable[[], None]:
@@ -184,7 +173,7 @@ class OptimizerState:
     def _own_variant(self, saved: Saved) -> Variants:
         """This rank's tree alone, if it has all that the rank needs: the others' may lie in every manifest."""
         own = saved.own_keeper(self.name)
-        if own is None:
+        if own is None or len(saved.checkpoint.entries[self.name].groups) == 1:
             return []
         tree = saved.checkpoint.tree(self.name, own)
         grouped = {key for group in tree["param_groups"][1:] for key in group["params"][1:]}
@@ -192,7 +181,7 @@ class OptimizerState:
         enough = all(named.absent or named.key in tree["state"] for named in held) and all(
             grouped.issuperset(self.keys(group)) for group in self._outer.param_groups
         )
-        return [([own], tree)] if enough or len(saved.checkpoint.entries[self.name].groups) == 1 else []
+        return [([own], tree)] if enough else []
 
     def _plan_groups(self, saved: Saved, variants: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
         """Each live group gets the settings that its parameters had, wherever their group stood."""

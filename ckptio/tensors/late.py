@@ -5,11 +5,15 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import Parameter
 
 from ckptio.store.threads import in_parallel
+from ckptio.tensors.flatten import is_dense
 from ckptio.tensors.stream import Stream
 
 _DEFER_FROM = 32 << 20
@@ -28,15 +32,26 @@ def _holders_of_a_new_tensor() -> tuple[int, int]:
     return _holders(torch.empty(1, device="cpu"))
 
 
-def owns_its_memory(tensor: Tensor, known_holders: int = 0, views: Sequence[Tensor] = ()) -> bool:
-    """Whether nothing else, such as a NumPy array or a DLPack capsule, can write to it behind torch's back.
+def can_wait(tensor: object, views: Sequence[Tensor] = ()) -> TypeGuard[Tensor]:
+    """Whether it is in host memory, and nothing such as a NumPy array can write to it behind torch's back.
 
     `views` are views of it that the caller knows of. Each holds both the tensor and its storage.
     """
+    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, Parameter):
+        return False
+    if not (tensor.is_cpu and is_dense(tensor)) or (
+        tensor.requires_grad and torch.is_inference_mode_enabled()
+    ):
+        return False
+    edges = []
+    if tensor.requires_grad and tensor.is_leaf:
+        # The last step's graph may or may not hold the gradient's accumulator. With the edge, something does.
+        with torch.enable_grad():
+            edges.append(get_gradient_edge(tensor))
     of_storage, of_tensor = _holders_of_a_new_tensor()
     if any(view._base is not tensor or _holders(view)[1] != of_tensor for view in views):
         return False
-    return _holders(tensor) == (of_storage + len(views), of_tensor + known_holders + len(views))
+    return _holders(tensor) == (of_storage + len(views), of_tensor + len(edges) + len(views))
 
 
 def freeze(stream: Stream, deferrable: Collection[int]) -> dict[int, Tensor]:

@@ -99,6 +99,34 @@ def test_a_step_waits_for_the_late_copy_instead_of_moving_the_state(url):
     run(1, _step_after_save, url)
 
 
+def _step_during_a_stalled_copy(url):
+    """Of two threads one rests, and the other does not get on until that one has joined in."""
+    state, view = _trained(), Stream.view
+    copiers, both = set(), threading.Event()
+
+    def stalled(stream, start, stop, room):
+        if stop - start >= 8 << 20:
+            copiers.add(threading.get_ident())
+            if len(copiers) == 2:
+                both.set()
+            assert both.wait(60)
+        return view(stream, start, stop, room)
+
+    with ckptio.Checkpointer(url, state) as checkpointer:
+        checkpointer._saver.background._staging._threads = 2
+        Stream.view = stalled
+        checkpointer.save(1)
+        eventually(lambda: copiers)
+        time.sleep(0.1)
+        before = len(copiers)
+        state["optimizer"].step()
+    return before, len(copiers)
+
+
+def test_the_resting_threads_join_the_copy_when_a_step_waits_for_it(url):
+    assert run(1, _step_during_a_stalled_copy, url) == [(1, 2)]
+
+
 def _trained():
     """53 MB that differ between the ranks, and all may be copied late."""
     torch.manual_seed(rank())
