@@ -23,6 +23,7 @@ from benchmarks.measure import files, scratch
 from ckptio.agent.protocol import addresses
 from ckptio.format.records import digest
 from ckptio.store.run import Run
+from ckptio.tensors import late, staging
 from tests.support.ranks import CONTEXT, Died, Job, run
 
 KILLS_PER_RUN = 10
@@ -101,7 +102,22 @@ def train(url, journal, options, steps=None):
                 )
 
 
-def train_until_killed(url, journal, options):
+def copy_late(journal):
+    """Treat the small state as a large one, which is copied in many parts while the agent writes."""
+    late._DEFER_FROM, staging._TASK = 0, 16 << 10
+    copy = late.LateCopy.run
+
+    def noted(*args):
+        journal.add("copying")
+        copy(*args)
+        journal.add("copied")
+
+    late.LateCopy.run = noted
+
+
+def train_until_killed(url, journal, options, copies_late):
+    if copies_late:
+        copy_late(journal)
     try:
         train(url, journal, options)
     finally:
@@ -150,7 +166,7 @@ def soak_one_run(folder, kills, rng, tally):
             ]
         )
         journal.path.write_text("")
-        job = Job(world, train_until_killed, url, journal, options, nodes=nodes, env=ENV)
+        job = Job(world, train_until_killed, url, journal, options, rng.random() < 0.5, nodes=nodes, env=ENV)
         try:
             # One job in ten dies somewhere in its start or its resume.
             early, deadline = rng.random() < 0.1, time.monotonic() + 120
@@ -171,6 +187,7 @@ def soak_one_run(folder, kills, rng, tally):
             raise Failed(f"a job ended with {ends} after killing {victims}")
         audit()
         tally["kills"] += 1
+        tally["kills during a late copy"] += len(journal.lines("copying")) > len(journal.lines("copied"))
 
     journal.path.write_text("")
     run(world, train, url, journal, {"save_interval": 1}, 2, nodes=nodes, env=ENV)
@@ -242,7 +259,7 @@ def main():
     parser.add_argument("--folder", help="where to write; by default runs/ in the checkout")
     arguments = parser.parse_args()
     logging.getLogger("ckptio").setLevel(logging.ERROR)
-    CONTEXT.set_forkserver_preload(["torch._dynamo", "ckptio.checkpointer", "benchmarks.soak"])
+    CONTEXT.set_forkserver_preload(["torch._dynamo", "ckptio.checkpointer", "psutil"])
     rng = random.Random(arguments.seed)
     with scratch(arguments.folder) as folder:
         try:
