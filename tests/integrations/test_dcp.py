@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import ckptio
 from ckptio.integrations.dcp import Reader, Writer
+from ckptio.store.run import Run
 from tests.integrations import manual
 from tests.support.ranks import CONTEXT, Died, outcomes, run
 
@@ -317,6 +318,14 @@ def test_retention_spares_the_run_of_a_job_that_forgot_to_load(tmp_path):
 
     assert save(70, 80, 90) == [80, 90]
     assert save(1, 2, 3) == [80, 90, 2, 3]
+
+
+def test_a_rollback_abandons_the_later_commits_even_if_they_were_pruned(tmp_path):
+    for step in (10, 11, 12, 13):
+        dcp.save({"step": step}, storage_writer=Writer(tmp_path, step=step, keep_last=1, keep_every=10))
+    assert [info.step for info in ckptio.list_checkpoints(tmp_path)] == [10, 13]
+    dcp.save({"step": 11}, storage_writer=Writer(tmp_path, step=11))
+    assert Run(tmp_path).commit(5).abandoned == [2, 3, 4]
 
 
 def uncoordinated(url):
