@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from ckptio import composer_yaml
 from ckptio.checkpointer import load
 from ckptio.config import read_yaml
 from ckptio.errors import CheckpointError, ConfigError
+from ckptio.integrations.composer_stoppers import Stoppers
 from ckptio.integrations.driver import Driver, TrainerState, by_class
 from ckptio.integrations.loaders import Loader
 from ckptio.resume.data.order import length
@@ -108,7 +110,10 @@ class CkptioCallback(Driver, Callback):  # type: ignore[misc]
             raise
 
     def _start(self, state: State, **options: Any) -> None:
-        self._state["trainer"] = TrainerState(lambda: _capture(state), lambda saved: _restore(state, saved))
+        self._stoppers = stoppers = Stoppers(state, self._undo)
+        self._state["trainer"] = TrainerState(
+            partial(_capture, state, stoppers), partial(_restore, state, stoppers)
+        )
         self._refresh(state)
         # ckptio's handler calls the one before it, and Composer's would exit before the save.
         if signal.getsignal(signal.SIGTERM) is sigterm_handler:
@@ -142,6 +147,8 @@ class CkptioCallback(Driver, Callback):  # type: ignore[misc]
         if self.checkpointer is None:  # Another `fit` of the same Trainer.
             self._start(state, autoresume=True, load_path=None)
         self._fitting = True
+        if self._stoppers.have_ended_the_run:
+            state.stop_training()
         self._adopt_evaluators(state)
         loader, now = self._adopt_training(state), state.timestamp
         done, resumption = int(now.batch_in_epoch), state.dataset_resumption
@@ -219,7 +226,7 @@ class CkptioCallback(Driver, Callback):  # type: ignore[misc]
             super()._close(error)
 
 
-def _capture(state: State) -> dict[str, Any]:
+def _capture(state: State, stoppers: Stoppers) -> dict[str, Any]:
     parts = {
         part: {name: found.state_dict() for name, found in by_class(getattr(state, part)).items()}
         for part in _PARTS
@@ -228,15 +235,17 @@ def _capture(state: State) -> dict[str, Any]:
         "timestamp": state.timestamp.state_dict(),
         "rank_zero_seed": state.rank_zero_seed,
         "scaler": state.scaler.state_dict(),
+        "stoppers": stoppers.capture(),
     }
 
 
-def _restore(state: State, saved: dict[str, Any]) -> None:
+def _restore(state: State, stoppers: Stoppers, saved: dict[str, Any]) -> None:
     """As with Composer's own files, callbacks and algorithms may come and go between restarts."""
     state.timestamp.load_state_dict(saved["timestamp"])
     state.rank_zero_seed = saved["rank_zero_seed"]
     if saved["scaler"]:
         state.scaler.load_state_dict(saved["scaler"])
+    stoppers.restore(saved.get("stoppers", {}))
     for part in _PARTS:
         for name, found in by_class(getattr(state, part)).items():
             if name in saved[part]:

@@ -8,7 +8,7 @@ import sys
 import pytest
 from composer import ComposerModel, Evaluator, Trainer
 from composer.algorithms import EMA
-from composer.callbacks import SpeedMonitor
+from composer.callbacks import EarlyStopper, SpeedMonitor, ThresholdStopper
 from composer.optim import CosineAnnealingWithWarmupScheduler, DecoupledAdamW
 from composer.utils import FSDP2Config, ParallelismConfig
 from composer.utils.dist import get_sampler
@@ -98,9 +98,18 @@ def loaders(data, workers):
     return DataLoader(train, sampler=get_sampler(train, shuffle=True), **options), evals
 
 
+def stoppers(patience=None, threshold=None):
+    """No later evaluation counts as better than the first."""
+    if patience:
+        yield EarlyStopper("Error", "eval", min_delta=100, patience=patience)
+    if threshold:
+        yield ThresholdStopper("Error", "eval", threshold)
+
+
 def build(
     url, data="map", workers=0, saving=None, life=None, at=None, signal=None, ema=False, fsdp=False, **options
 ):
+    stopping = stoppers(**options.pop("stop", {}))
     os.environ["NODE_RANK"] = os.environ.get("GROUP_RANK", "0")
     jobs.seed_all(0)
     if url is None:
@@ -120,7 +129,7 @@ def build(
         optimizers=DecoupledAdamW(model.parameters(), lr=0.05),
         schedulers=CosineAnnealingWithWarmupScheduler("1ba", t_max="12ba"),
         algorithms=[EMA(half_life="2ba", update_interval="1ba")] if ema else [],
-        callbacks=[*filter(None, [callback]), SpeedMonitor()],
+        callbacks=[*filter(None, [callback]), SpeedMonitor(), *stopping],
         seed=17,
         device="cpu",
         device_train_microbatch_size=8 // jobs.world(),
@@ -302,3 +311,21 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(1, example, tmp_path, [4, 6, 8])
+
+
+def test_an_early_stopper_keeps_its_count_and_its_run_stays_ended(tmp_path):
+    options = {"max_duration": "4ep", "stop": {"patience": "3ba"}}
+    (whole,) = run(1, job, None, **options)
+    killed(1, job, tmp_path, at=5, **options)
+    for start in (4, 6):
+        (found,) = run(1, job, tmp_path, **options)
+        assert (found["start"], found["end"]) == (start, whole["end"])
+    assert steps(tmp_path) == [2, 4, 6]
+    run(1, job, tmp_path, **options | {"stop": {"patience": "5ba"}})
+    assert steps(tmp_path) == [2, 4, 6, 8]
+
+
+def test_a_run_that_reached_its_threshold_stays_ended_until_that_changes(tmp_path):
+    for threshold, expected in [(100, [2]), (100, [2]), (-1, [2, 4, 6])]:
+        run(1, job, tmp_path, stop={"threshold": threshold})
+        assert steps(tmp_path) == expected
