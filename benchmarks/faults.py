@@ -129,7 +129,7 @@ def main():
     if unknown := set(arguments.tools) - set(TOOLS):
         parser.error(f"no tool is named {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
-    CONTEXT.set_forkserver_preload(["ckptio.checkpointer", "benchmarks.faults"])
+    CONTEXT.set_forkserver_preload(["ckptio.checkpointer", "torch.distributed.checkpoint"])
     for tool in arguments.tools:
         rng = random.Random(arguments.seed)
         with scratch(arguments.folder) as folder:
