@@ -27,6 +27,8 @@ from pathlib import Path
 
 import yaml
 
+from tests.support.ranks import free_port
+
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = ROOT / ".tools"
 COMPOSE_FILE = ROOT / "docker-compose.yml"
@@ -115,7 +117,7 @@ class _Container(Server):
 
 class _Process(Server):
     def __init__(self, kind, program, folder, port):
-        super().__init__(kind, port)
+        super().__init__(kind, port or free_port())
         self._folder = Path(tempfile.mkdtemp(prefix="ckptio-s3-", dir=folder))
         self.process = None
         if kind == "moto":

@@ -38,10 +38,23 @@ class Died:
     exitcode: int
 
 
+_RESERVED = []
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port for a server that starts later, or starts again, and binds with SO_REUSEADDR as most do.
+
+    While a socket that does not listen holds it, Linux gives it to no other test and refuses connections.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    if sys.platform == "linux":
+        _RESERVED.append(holder)
+    else:
+        holder.close()  # Elsewhere it would keep the server out too.
+    return port
 
 
 def _main(pipe, function, args, kwargs, rank, world, port, env):
