@@ -29,12 +29,17 @@ class GatedBackend(PosixBackend):
         super().write(path, size, chunks)
 
 
-def gated(url):
-    """The folder's gated URL, with the backend installed for this process and its agent."""
-    site = url.parent / f"site-{os.getpid()}"
+def install(folder):
+    """Gives the entry for `sys.path` that makes the backend known."""
+    site = folder / f"site-{os.getpid()}"
     info = site / "gates-1.dist-info"
     info.mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text("Name: gates\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[ckptio.backends]\ngated = tests.core.gates:GatedBackend\n")
-    sys.path.append(str(site))
+    return str(site)
+
+
+def gated(url):
+    """The folder's gated URL, with the backend installed for this process and its agent."""
+    sys.path.append(install(url.parent))
     return f"gated://{url}"

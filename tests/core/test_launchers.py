@@ -11,6 +11,7 @@ import pytest
 
 import ckptio
 from resume import demo, transformer
+from tests.core import gates
 from tests.core.training import eventually
 from tests.support.ranks import free_port, run
 
@@ -84,18 +85,24 @@ def test_the_slurm_recipe_saves_on_its_signal_and_requeues(url, tmp_path, uninte
     for name, text in {"srun": SRUN, "scontrol": SCONTROL}.items():
         (tools / name).write_text(text)
         (tools / name).chmod(0o755)
+    # Until storage takes its saves the job runs out of buffers, so it cannot end before the signal comes.
+    (url.parent / "hold").touch()
     job = start(
         ["bash", "resume/requeue.sbatch"],
-        url,
+        f"gated://{url}",
+        PYTHONPATH=os.pathsep.join(filter(None, [gates.install(tmp_path), os.environ.get("PYTHONPATH")])),
         PATH=os.pathsep.join([str(tools), str(Path(sys.executable).parent), os.environ["PATH"]]),
         NOTES=str(tmp_path),
         MASTER_PORT=str(free_port()),
         SLURM_NTASKS="2",
         SLURM_JOB_ID="77",
     )
-    next(line for line in job.stdout if "Kept step" in line)
-    task = psutil.Process(int(eventually((tmp_path / "task").read_text)))
-    task.send_signal(signal.SIGUSR1)
+    try:
+        next(line for line in job.stdout if "Kept step" in line)
+        task = psutil.Process(int(eventually((tmp_path / "task").read_text)))
+        task.send_signal(signal.SIGUSR1)
+    finally:
+        (url.parent / "hold").unlink()
     output = finish(job)
     assert job.returncode == 128 + signal.SIGUSR1 and "because of SIGUSR1" in output, output
     assert (tmp_path / "scontrol").read_text() == "requeue 77\n"
