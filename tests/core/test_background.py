@@ -148,12 +148,16 @@ def _usage(process):
     return process.num_threads(), process.num_fds(), len(process.children())
 
 
+def _falls_back(process, usage):
+    """The kernel still counts a thread that has been joined, until that thread gets its turn to exit."""
+    eventually(lambda: all(now <= before + 1 for before, now in zip(usage, _usage(process), strict=True)))
+
+
 def _many_saves(url, count):
     gc.disable()
     state = build("fsdp2")
     state["bulk"] = torch.ones(1 << 18) * rank()
     train(state, range(1))
-    samples = []
     with ckptio.Checkpointer(url, state, keep_last=2, memory_interval=1) as checkpointer:
         processes = [psutil.Process(), *([own_agent()] if rank() == 0 else [])]
         for step in range(1, count + 1):
@@ -162,13 +166,14 @@ def _many_saves(url, count):
                 checkpointer.wait()
                 dist.barrier()
                 eventually(lambda: not any(t.name == "ckptio-io" for t in threading.enumerate()))
-                samples.append([(_usage(process), process.memory_info().rss) for process in processes])
+            if step == count // 5:
+                early = [(process, _usage(process), process.memory_info().rss) for process in processes]
                 dist.barrier()
+        for process, usage, memory in early:
+            _falls_back(process, usage)
+            assert process.memory_info().rss < memory + (8 << 20)
         staged = checkpointer._saver.background._staging.size
     assert staged <= 2 * (state["bulk"].nbytes + 8000)
-    for (usage_before, memory_before), (usage_after, memory_after) in zip(*samples, strict=True):
-        assert all(after <= before + 1 for before, after in zip(usage_before, usage_after, strict=True))
-        assert memory_after < memory_before + (8 << 20)
     assert not psutil.Process().children()
     assert "ckptio" not in Path("/proc/self/maps").read_text().replace("ckptio/", "")
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("ckptio")]
@@ -184,6 +189,8 @@ def test_resources_stay_flat_with_the_collector_off_and_nothing_is_left(url, cou
 def _short_of_memory(url, spare):
     if rank() == 1:
         background.spare_memory = lambda: spare
+    # That figure does not shrink when buffers are made ahead of the first save, so they would count twice.
+    background.Background.prepare = lambda *_, **__: None
     messages = []
     handler = logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
@@ -191,7 +198,6 @@ def _short_of_memory(url, spare):
     with ckptio.Checkpointer(
         url, {"w": torch.ones(1000) * rank()}, memory_interval=1, save_interval=3
     ) as checkpointer:
-        checkpointer._saver.background.pause()
         for step in (1, 2, 3):
             checkpointer.maybe_save(step)
         return checkpointer._saver.background._staging.size, " ".join(messages)

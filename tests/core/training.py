@@ -187,8 +187,10 @@ def die():
 
 
 def own_agent():
-    """The agent that this process has started."""
-    (agent,) = [child for child in psutil.Process().children() if "ckptio.agent" in child.cmdline()]
+    """The agent that this process has started. Its command line is empty for a moment after `Popen` returns."""
+    (agent,) = eventually(
+        lambda: [child for child in psutil.Process().children() if "ckptio.agent" in child.cmdline()]
+    )
     return agent
 
 
