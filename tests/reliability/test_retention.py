@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import torch
 import ckptio
 from ckptio.backends.posix import PosixBackend
 from ckptio.format import names
+from ckptio.store import holds
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.copy import Copier
 from ckptio.store.holds import copying, sweeping
@@ -301,12 +303,15 @@ def test_a_copy_into_the_run_is_not_swept(folder, tmp_path, monkeypatch):
     assert_tidy(folder)
 
 
-def test_a_copy_does_not_start_during_a_sweep(folder):
+def test_a_copy_does_not_start_during_a_sweep(folder, monkeypatch):
     train(folder, 1)
-    run = Run(folder, timeout=0.3)
+    # Only the wait's clock runs fast. A short timeout would also be the deadline for each fsync.
+    run, clock = Run(folder, timeout=30), count(step=10)
+    monkeypatch.setattr(holds, "time", SimpleNamespace(monotonic=clock.__next__, sleep=lambda _: None))
     refused = pytest.raises(ckptio.CoordinationError, match=f"jobs/{OTHER}/sweeping")
     with sweeping(run, OTHER), refused, copying(run, run.commit(1)):
         pass
+    assert next(clock) == 50, "it gives up at the first look after the timeout"
 
 
 class Killed(BaseException):

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import ckptio
 from ckptio.format import names, records, values
+from ckptio.resume import generators
 from ckptio.store.policy import Policy
 from ckptio.store.retention import apply_cleanup, plan_cleanup
 from ckptio.store.run import Run
@@ -244,34 +245,41 @@ def collect(folder):
     apply_cleanup(Run(folder), plan_cleanup(Run(folder), Policy(last=1)))
 
 
+@pytest.fixture
+def seeded():
+    """The global generators' states are among what is fuzzed, and a resume leaves the fuzzed ones behind."""
+    before = generators.get_globals()
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    yield
+    generators.set_globals(before)
+
+
 @pytest.mark.parametrize("seeds", [range(250), pytest.param(range(250, 2000), marks=pytest.mark.slow)])
-def test_fuzzed_records_load_or_raise_a_checkpoint_error(folder, tmp_path, seeds):
+def test_fuzzed_records_load_or_raise_a_checkpoint_error(folder, tmp_path, seeded, seeds):
     with ckptio.Checkpointer(
         original := tmp_path / "original", rich_state(True), background=False
     ) as checkpointer:
         checkpointer.save(1)
     calls = [ckptio.list_checkpoints, ckptio.load, resume, collect]
     escaped, refused = [], 0
-    with torch.random.fork_rng([]):
-        for seed in seeds:
-            rng = random.Random(seed)
-            shutil.rmtree(folder, ignore_errors=True)
-            shutil.copytree(original, folder)
-            forgery, changes = Forgery(folder, 1), []
-            section = forgery.manifest["sections"][0]
-            entry = rng.choice([tree for tree in section["values"].values() if tree])
-            target = rng.choice(
-                [None, forgery.index, section["pieces"], section["files"], entry, entry, entry]
-            )
-            if target:
-                changes.append(mutate(target, rng))
-            forgery.seal(lambda commit: (target or changes.append(mutate(commit, rng)), commit)[1])  # noqa: B023
-            for call in calls:
-                try:
-                    call(folder)
-                except ckptio.CheckpointError:
-                    refused += 1
-                except Exception as error:
-                    escaped.append(f"seed {seed}, {call.__name__}: {error!r:.150} after {changes}")
+    for seed in seeds:
+        rng = random.Random(seed)
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(original, folder)
+        forgery, changes = Forgery(folder, 1), []
+        section = forgery.manifest["sections"][0]
+        entry = rng.choice([tree for tree in section["values"].values() if tree])
+        target = rng.choice([None, forgery.index, section["pieces"], section["files"], entry, entry, entry])
+        if target:
+            changes.append(mutate(target, rng))
+        forgery.seal(lambda commit: (target or changes.append(mutate(commit, rng)), commit)[1])  # noqa: B023
+        for call in calls:
+            try:
+                call(folder)
+            except ckptio.CheckpointError:
+                refused += 1
+            except Exception as error:
+                escaped.append(f"seed {seed}, {call.__name__}: {error!r:.150} after {changes}")
     assert not escaped, "\n".join(escaped)
     assert refused > len(seeds) / 2
