@@ -1,13 +1,14 @@
 """Turn an attempt into a checkpoint."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from math import isfinite
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ckptio.errors import AlreadyExistsError, NotFoundError
+from ckptio.errors import AlreadyExistsError, CheckpointError, NotFoundError, StorageError
 from ckptio.format import names, records
 from ckptio.format.records import Commit
 from ckptio.store import attempts
@@ -91,7 +92,7 @@ def commit(
             elif isinstance(other, NotFoundError):
                 continue
             else:
-                raise _rival(run, draft, sequence)
+                raise _rival(run, draft.attempt, sequence)
             head = sequence
         now = time.time()
         record = replace(
@@ -107,11 +108,27 @@ def commit(
         if created and max(sequences, default=0) > record.sequence:
             # This job stalled after its listing, while a rival took the number and freed it again.
             attempts.delete(run, [path])
-            raise _rival(run, draft, sequences[-1])
+            raise _rival(run, draft.attempt, sequences[-1])
         if created:
             return record
         if record.sequence not in sequences:
-            raise _rival(run, draft, record.sequence)
+            raise _rival(run, draft.attempt, record.sequence)
+
+
+@contextmanager
+def blaming_rivals(run: Run, attempt: names.Attempt, lineage: Lineage, started: float) -> Iterator[None]:
+    """A rival sweeps this job's attempt once it has committed, and a write then fails as if the storage had."""
+    try:
+        yield
+    except (StorageError, NotFoundError) as error:
+        others = {}
+        if time.time() - started < run.timeout:  # Storage that hangs is not waited for twice.
+            with suppress(CheckpointError):
+                others = run.commits([sequence for sequence in run.sequences() if sequence > lineage.head])
+        for sequence, other in others.items():
+            if isinstance(other, Commit) and not other.rescued and _job(other) != attempt.job:
+                raise _rival(run, attempt, sequence) from error
+        raise
 
 
 def published_manifests(run: Run, attempt: str) -> dict[int, str]:
@@ -130,8 +147,8 @@ def _job(commit: Commit) -> str | None:
     return attempt.job if attempt else None
 
 
-def _rival(run: Run, draft: Draft, sequence: int) -> AlreadyExistsError:
+def _rival(run: Run, attempt: names.Attempt, sequence: int) -> AlreadyExistsError:
     return AlreadyExistsError(
         f"Another job is writing to {run.url}: it made commit {sequence} after this job had started. Step "
-        f"{draft.attempt.step} was not committed. Stop one of the jobs, or give each its own URL."
+        f"{attempt.step} was not committed. Stop one of the jobs, or give each its own URL."
     )

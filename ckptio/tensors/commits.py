@@ -12,7 +12,7 @@ from ckptio.format.names import Attempt
 from ckptio.format.records import Commit
 from ckptio.log import format_size, log
 from ckptio.store.catalog import CheckpointInfo, survey
-from ckptio.store.commit import Draft, Lineage, commit
+from ckptio.store.commit import Draft, Lineage, blaming_rivals, commit
 from ckptio.store.janitor import Janitor
 from ckptio.store.policy import Policy, abandoning_steps
 from ckptio.store.run import Run
@@ -83,6 +83,7 @@ class Commits:
     ) -> None:
         """`written` gives the digest of this rank's node's manifest. `settle` is told the outcome first."""
         world, committing = self._world, False
+        blaming = blaming_rivals(self._run, save.attempt, self.lineage, save.started)
 
         def decide(digests: list[str]) -> Commit:
             nonlocal committing
@@ -95,7 +96,7 @@ class Commits:
 
         try:
             record = self.channel.round(
-                f"the commit of step {save.attempt.step}", written, decide, str, Commit
+                f"the commit of step {save.attempt.step}", blaming(written), blaming(decide), str, Commit
             )
         except Exception as error:
             settle(error)

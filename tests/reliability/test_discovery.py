@@ -232,6 +232,23 @@ def test_a_stalled_job_cannot_take_a_number_that_its_rival_has_used_and_pruned(f
     assert_tidy(folder)
 
 
+@pytest.mark.parametrize("file", ["/node-", "/index.json"])
+def test_a_job_whose_files_a_rival_sweeps_away_is_told_of_the_rival(folder, monkeypatch, file):
+    link, pending = os.link, [2]
+
+    def late(source, target):
+        if file in target and pending:
+            train(folder, pending.pop())
+        link(source, target)
+
+    with job(folder) as stalled:
+        monkeypatch.setattr(os, "link", late)
+        with pytest.raises(ckptio.AlreadyExistsError, match="Another job is writing"):
+            save(stalled, 1)
+    assert steps(folder) == [2]
+    assert_tidy(folder)
+
+
 @pytest.mark.parametrize("after_a_living_commit", [False, True])
 def test_a_late_rescue_does_not_stop_the_living_job(folder, after_a_living_commit):
     with job(folder) as living:
