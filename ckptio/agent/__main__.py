@@ -6,14 +6,14 @@ import sys
 
 from msgspec import msgpack
 
-from ckptio.agent.protocol import Setup
+from ckptio.agent.protocol import IGNORED_SIGNALS, Setup
 from ckptio.agent.server import Agent
 
 
 def main() -> None:
-    # A scheduler signals every process of a job. The agent must stay for the save that the signal asks for.
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED_SIGNALS)
     Agent(msgpack.decode(sys.stdin.buffer.read(), type=Setup)).serve()
     os._exit(0)
 

@@ -2,13 +2,14 @@
 
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from msgspec import msgpack
 
@@ -54,12 +55,15 @@ class Client:
         The socket listens before the agent runs, so ranks can connect at once. This rank does so first: the
         agent then always has someone whose death it will notice.
         """
-        with socket.socket(socket.AF_UNIX) as listener:
+        with socket.socket(socket.AF_UNIX) as listener, ExitStack() as undo:
             listener.bind(address)
             listener.listen(1024)
             setup.listener = listener.fileno()
             client = cls(address, setup.ranks[0], setup.timeout, on_loss)
             quiet = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            # It inherits the blocked signals, which covers the time of its imports.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, p.IGNORED_SIGNALS)
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             # With its own session and none of our pipes, it neither dies with the trainer nor holds up
             # whoever reads the trainer's output.
             client._process = process = subprocess.Popen(

@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -107,6 +109,7 @@ def test_a_rescue_that_outlasts_the_wait_is_an_error_and_no_fresh_start(url):
 def test_an_exception_counts_as_a_crash_but_a_clean_end_does_not(url):
     assert isinstance(outcomes(1, _crash, url, {1: False}, error=ZeroDivisionError())[0], ZeroDivisionError)
     assert run(1, _restart, url) == [(1, "memory")]
+    _all_gone(url)
     outcomes(1, _crash, url, {2: False}, error=SystemExit(0))
     assert run(1, _restart, url) == [(1, "storage")]
 
@@ -123,9 +126,10 @@ def test_damaged_memory_is_noticed_and_storage_is_read_instead(url):
     (address,) = protocol.addresses(str(url))
     status = visits.inquire(address, 60, settle=True)
     for link in Path(f"/proc/{status.pid}/fd").iterdir():
-        if "ckptio-staging" in os.path.realpath(link):
-            with open(link, "r+b") as memory:
-                memory.write(b"\x01")
+        with suppress(FileNotFoundError):  # The agent is closing the inquiry's socket.
+            if "ckptio-staging" in os.readlink(link):
+                with open(link, "r+b") as memory:
+                    memory.write(b"\x01")
     assert run(1, _restart, url) == [(1, "storage")]
 
 
@@ -176,6 +180,18 @@ def _goes_on_in_a_deleted_folder(url, resumes):
 def test_a_resume_or_a_commit_after_the_deletion_brings_the_rescue_back(url, resumes):
     assert outcomes(1, _goes_on_in_a_deleted_folder, url, resumes) == [KILLED]
     assert run(1, _restart, url) == [(5, "memory")]
+
+
+def _signalled_at_once(url):
+    with ckptio.Checkpointer(url, {"w": _value(1)}) as checkpointer:
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            own_agent().send_signal(number)
+        assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        return checkpointer.save(1, durable=False).result().source
+
+
+def test_an_agent_that_is_still_starting_outlives_a_schedulers_signal(url):
+    assert run(1, _signalled_at_once, url) == ["memory"]
 
 
 def _node_lost(url):
