@@ -63,15 +63,22 @@ def get_state(generator: Any) -> Any:
     return _freeze(generator.bit_generator.state)
 
 
+def _checked(state: Any) -> Any:
+    """NumPy takes a state's position on trust, and would read beyond the state."""
+    if not (0 <= state["state"].get("pos", 0) <= _WORDS and state.get("buffer_pos", 0) >= 0):
+        raise ValueError("This is not the state of a NumPy random generator.")
+    return state
+
+
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(as_tensor(state))
     elif isinstance(generator, random.Random):
         generator.setstate((3, _TWISTER.unpack(state[0]), state[1]))
     elif isinstance(generator, np.random.RandomState):
-        generator.set_state(_thaw(state))
+        generator.set_state(_checked(_thaw(state)))
     else:
-        generator.bit_generator.state = _thaw(state)
+        generator.bit_generator.state = _checked(_thaw(state))
 
 
 def build(kind: str, state: Any, seed: int = 0) -> Any:

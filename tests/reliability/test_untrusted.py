@@ -283,3 +283,11 @@ def test_fuzzed_records_load_or_raise_a_checkpoint_error(folder, tmp_path, seede
                 escaped.append(f"seed {seed}, {call.__name__}: {error!r:.150} after {changes}")
     assert not escaped, "\n".join(escaped)
     assert refused > len(seeds) / 2
+
+
+@pytest.mark.parametrize("position", [-1, 625, 1 << 30])
+def test_a_position_outside_numpys_random_state_is_refused(seeded, position):
+    state = generators.get_globals()["numpy"]
+    with pytest.raises(ValueError, match="not the state of a NumPy"):
+        generators.set_globals({"numpy": state | {"state": state["state"] | {"pos": position}}})
+    assert generators.get_globals()["numpy"] == state
