@@ -350,7 +350,9 @@ def test_no_secret_reaches_a_url_a_message_or_a_log(s3_url, proxy, temporary_key
     caplog.set_level(logging.INFO)
     for name in ("ckptio", "s3fs", "urllib3"):
         caplog.set_level(logging.DEBUG, name)
-    backend = open_backend(s3_url, options, timeout=0.3)
+    # The timeout is only to end the retries. Left to itself, it would also allow each reply just a second.
+    patient = {"config_kwargs": {"connect_timeout": 60, "read_timeout": 60}}
+    backend = open_backend(s3_url, options | patient, timeout=0.3)
     round_trip(backend)
     proxy.inject(error(500, "InternalError", f"Cannot check {keys['SessionToken']}"))
     with pytest.raises(StorageError, match="Cannot check") as caught:

@@ -5,11 +5,14 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import ckptio
+from ckptio.backends import s3_client
+from ckptio.store import threads
 from tests.support import ranks
 from tests.support.proxy import PASSING_FAULTS, error
 
@@ -42,11 +45,17 @@ def resume(url, **options):
     return step
 
 
+def patiently(job, *args, **options):
+    """Timing decides which requests fail, and those may be a rank's first."""
+    s3_client.FIRST_CONTACT = 120
+    return job(*args, **options)
+
+
 def test_a_run_is_exact_while_a_third_of_the_requests_fail(s3_url, proxy):
     chance = random.Random(2)
     rules = [proxy.inject(fault, where=lambda _: chance.random() < 0.04) for fault in PASSING_FAULTS.values()]
-    ranks.run(2, save, s3_url, [1, 2, 3], nodes=2)
-    assert ranks.run(2, resume, s3_url, nodes=2, background=False) == [3, 3]
+    ranks.run(2, patiently, save, s3_url, [1, 2, 3], nodes=2)
+    assert ranks.run(2, patiently, resume, s3_url, nodes=2, background=False) == [3, 3]
     assert sum(rule.hits for rule in rules) > 10
     proxy.heal()
     assert [info.step for info in ckptio.list_checkpoints(s3_url)] == [1, 2, 3]
@@ -61,11 +70,14 @@ def test_a_commit_whose_reply_is_lost_counts_once(s3_url, proxy):
     assert [info.step for info in ckptio.list_checkpoints(s3_url)] == [1, 2]
 
 
-def test_a_save_that_runs_out_of_time_raises_and_commits_nothing(s3_url, proxy):
+def test_a_save_that_runs_out_of_time_raises_and_commits_nothing(s3_url, proxy, monkeypatch):
     save(s3_url, [1], background=False)
+    # The timeout is to end the retries, and not a request that is merely slow.
+    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: 0))
+    patient = {"config_kwargs": {"connect_timeout": 60, "read_timeout": 60}}
     proxy.inject(error(503, "SlowDown"), method="PUT", where=lambda request: ".data" in request.path)
     with pytest.raises(ckptio.StorageError, match="SlowDown"):
-        save(s3_url, [2], timeout=2, background=False)
+        save(s3_url, [2], timeout=0.5, storage_options=patient, background=False)
     assert [info.step for info in ckptio.list_checkpoints(s3_url)] == [1]
 
 

@@ -17,7 +17,7 @@ from ckptio.resume.entries import State
 from ckptio.tensors.late import storage_id
 from tests.integrations import deepspeed_jobs as jobs
 from tests.integrations import manual
-from tests.support.ranks import CONTEXT, Died, Job, outcomes, run
+from tests.support.ranks import CONTEXT, Died, outcomes, run
 
 CONTEXT.set_forkserver_preload(
     [__name__, "torch._dynamo", "ckptio.checkpointer", "ckptio.integrations.deepspeed"]
@@ -276,7 +276,8 @@ def test_pipeline_stages_join(tmp_path):
 
 def save_on_rank_0(url):
     engine = jobs.build(3)
-    ckpt = ckptio.Checkpointer(url, {"engine": engine}, background=False, timeout=3)
+    ckpt = ckptio.Checkpointer(url, {"engine": engine}, background=False)
+    ckpt._world.main.timeout = 1  # As an option, it would also cover the start, which must succeed.
     jobs.train(engine, 1)
     message = None
     if dist.get_rank() == 0:
@@ -288,7 +289,7 @@ def save_on_rank_0(url):
 
 
 def test_a_save_on_rank_0_alone_is_named_and_training_goes_on(tmp_path):
-    (message, steps), other = Job(2, save_on_rank_0, tmp_path).outcomes(60)
+    (message, steps), other = outcomes(2, save_on_rank_0, tmp_path)
     assert "Rank 1 did not reach save(1)" in message
     assert "`if rank == 0`" in message
     assert (steps, other) == (2, (None, 2))
