@@ -8,6 +8,7 @@ import ckptio
 from ckptio.agent import protocol, visits
 from ckptio.backends.posix import PosixBackend
 from tests.cli.runs import files, steps
+from tests.core.training import eventually
 from tests.support import ranks
 from tests.support.proxy import Proxy, error
 
@@ -109,7 +110,10 @@ def test_a_dead_jobs_agent_commits_and_is_freed_and_a_living_one_stays(cli, tmp_
 
     try:
         assert ranks.outcomes(1, snapshot_and_die, dead) == [ranks.Died(-signal.SIGKILL)]
+        (orphan,) = addresses(dead)
+        eventually(lambda: visits.inquire(orphan, 60).steps)  # It may not have read the snapshot yet.
         with ckptio.Checkpointer(living, {"w": torch.ones(4)}) as checkpointer:
+            checkpointer.save(0).result()  # An agent that is still starting answers no one.
             assert statuses("--dry-run") == {dead: "dead", living: "running"}
             assert "holds step 7" in cli("doctor", "--dry-run").line(dead)
             assert statuses(living, "--size", 0) == {living: "running"}
