@@ -31,6 +31,11 @@ def seems_absent(path):
     return not any(os.path.exists(path) for _ in range(4))
 
 
+def renew_attributes(folder):
+    """Opening a folder asks the server, and the answer is then trusted for 30 s or more."""
+    os.close(os.open(folder, os.O_RDONLY))
+
+
 def hold_open(folder, path):
     def reader():
         with open_backend(folder).open(path, 0, 1 << 30) as stream:

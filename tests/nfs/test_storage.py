@@ -24,6 +24,8 @@ def hide(clients, folder, missed, path="a/b/file"):
     one, two = clients
     missed = f"{folder}/{missed}".rstrip("/")
     one.call(os.makedirs, os.path.dirname(missed), 0o777, True)
+    # The export's root is old, and its attributes could otherwise expire just after the write.
+    two.call(on_guest.renew_attributes, os.path.dirname(folder))
     for _ in range(20):  # Attributes expire sooner in a folder that has just changed.
         two.call(os.listdir, os.path.dirname(os.path.dirname(missed)))
         assert two.call(seems_absent, missed)
