@@ -78,8 +78,9 @@ def test_a_flipped_bit_in_a_tensor_fails_the_zips_checksum(tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "name"), [("torch", "weights.pt"), ("safetensors", "weights.safetensors"), ("dcp", ".metadata")]
 )
-def test_random_damage_gives_only_ckptios_errors(tmp_path, kind, name):
-    source, generator, refused = save_as(kind, Net(1), tmp_path), random.Random(0), 0
+def test_random_damage_gives_only_ckptios_errors(tmp_path, monkeypatch, kind, name):
+    monkeypatch.chdir(tmp_path)  # DCP stores the path that it is given, whose length would move the damage.
+    source, generator, refused = save_as(kind, Net(1), Path()), random.Random(0), 0
     data = (tmp_path / name).read_bytes()
     for _ in range(60):
         damaged = bytearray(data)
