@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,22 @@ def test_random_damage_gives_only_ckptios_errors(tmp_path, monkeypatch, kind, na
         except ckptio.CheckpointError:
             refused += 1
     assert refused > 10
+
+
+@pytest.mark.parametrize(
+    "opcode", [pickle.LONG_BINPUT + b"\0\0\0\1", pickle.BYTEARRAY8 + (1 << 28).to_bytes(8, "little")]
+)
+def test_a_damaged_number_in_dcp_metadata_costs_no_memory(tmp_path, opcode):
+    """Each opcode is one flipped bit from a common one, and takes the next bytes for an index or a size."""
+    source = save_as("dcp", Net(1), tmp_path)
+    (source / ".metadata").write_bytes(b"\x80\x04N" + opcode + b".")
+    tracemalloc.start()
+    try:
+        with pytest.raises(ckptio.CorruptError, match="not a sound DCP metadata file"):
+            ckptio.load(source)
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path):

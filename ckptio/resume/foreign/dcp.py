@@ -46,7 +46,12 @@ class _Record:
         self.state = state
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(pickle._Unpickler):
+    """Not the one in C, which keeps its memo in an array: a damaged index would make that gigabytes long."""
+
+    # This opcode allocates the size that it names before it reads, and DCP has no use for it.
+    dispatch = {k: v for k, v in pickle._Unpickler.dispatch.items() if k != pickle.BYTEARRAY8[0]}  # noqa: RUF012
+
     def __init__(self, data: bytes, url: str) -> None:
         super().__init__(io.BytesIO(data))
         self._url = url
