@@ -8,6 +8,7 @@ import argparse
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import partial
 
@@ -17,7 +18,8 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import ckptio
 from benchmarks.contenders import Ckptio, Contender, Safetensors, TorchSave, meta_manager
-from benchmarks.measure import Results, evict, scratch, timed
+from benchmarks.measure import Results, evict, make_durable, scratch, timed
+from benchmarks.raw import Raw
 from benchmarks.workloads import WORKLOADS
 from ckptio.agent import protocol, visits
 
@@ -69,7 +71,30 @@ class DcpBehind(NoSave):
         self.stager.close()
 
 
-class MetaBehind(NoSave):
+class OnThread(NoSave):
+    def on_thread(self, work):
+        pool = ThreadPoolExecutor(1)
+        self.future = pool.submit(work)
+        pool.shutdown(wait=False)
+
+    def finish(self):
+        self.future.result()
+
+
+class RawBehind(OnThread):
+    """Only the writing: it copies no state, and checks nothing."""
+
+    def __init__(self, base, workload):
+        super().__init__(base, workload)
+        self.raw = Raw(base, workload)
+
+    def begin(self, step):
+        self.on_thread(partial(self.raw.save, step))
+
+
+class MetaBehind(OnThread):
+    """It has no fsync of its own."""
+
     def __init__(self, base, workload):
         from torch_checkpointing.config import AsyncCheckpointSaverConfig
         from torch_checkpointing.staging import CheckpointStagerConfig
@@ -79,13 +104,11 @@ class MetaBehind(NoSave):
         self.manager = meta_manager(AsyncCheckpointSaverConfig(staging_config=staging))
 
     def begin(self, step):
-        self.future = self.manager.save(self.next_path(step), {"all": self.workload.tensors})
+        written = self.manager.save(self.next_path(step), {"all": self.workload.tensors})
+        self.on_thread(lambda: (written.result(), make_durable(self.path)))
 
     def before_step(self):
         return self.manager.lock()
-
-    def finish(self):
-        self.future.result()
 
     def close(self):
         self.manager.close()
@@ -93,6 +116,7 @@ class MetaBehind(NoSave):
 
 BEHIND = {
     "ckptio": CkptioBehind,
+    "raw": RawBehind,
     "DCP, reused stager": DcpBehind,
     "DCP, stager on a thread": lambda base, workload: DcpBehind(base, workload, True),
     "torch-checkpointing": MetaBehind,
@@ -131,7 +155,8 @@ def cost_to_training(title, workload, contenders, work, rounds, steps=5):
             for name, contender in running.items():
                 blocked, total = window(contender, step, work, steps if step else 1)
                 if step:
-                    results.add(BLOCKED, name, blocked)
+                    if name != "raw":
+                        results.add(BLOCKED, name, blocked)
                     results.add("training time lost per checkpoint", name, total - baseline)
                 for path in folder.glob("*/*"):
                     if path.name not in ("jobs", "commits"):
