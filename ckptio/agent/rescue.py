@@ -3,19 +3,27 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from ckptio.agent.protocol import Setup
 from ckptio.agent.saves import Save
-from ckptio.errors import CoordinationError, listed
+from ckptio.errors import CheckpointError, CoordinationError, listed
 from ckptio.store.commit import commit, published_manifests
 from ckptio.store.run import Run
 
 _OFFER = "offer"
 _PATIENCE_WHEN_HURRIED = 5.0
 
+_Offers = dict[int, set[int]]
+"""For each node, the numbers of the saves that it will write or has written."""
+
 
 class _CalledOff(Exception):
     """The job's first mark is gone: node 0 has finished, or the folder was deleted and may hold a new run."""
+
+
+def _lacking(save: Save, offers: _Offers) -> bool:
+    return any(save.attempt.number not in numbers for numbers in offers.values())
 
 
 class Rescue:
@@ -30,59 +38,66 @@ class Rescue:
         setup = self._setup
         try:
             self._offers()
-            if setup.nodes > 1:
-                numbers = [setup.node, *(save.attempt.number for save in saves)]
-                self._run.mark(setup.job, "-".join([_OFFER, *map(str, numbers)]))
-            newest = 0
+            self._offer(saves)
             for save in saves:
-                if save.durable and self._finish(save):
-                    newest = save.attempt.number
-            snapshots = [save for save in saves if not save.durable and save.attempt.number > newest]
-            if snapshots:
-                self._await(lambda offers: len(offers) == setup.nodes - 1)
-            for save in reversed(snapshots):
-                if self._finish(save):
-                    break
+                if save.durable:
+                    self._finish(save)
+            if not all(save.durable for save in saves):
+                # Only with every offer in hand do all nodes come to the same snapshot.
+                offers = self._await(lambda offers: len(offers) == setup.nodes - 1)
+                for save in reversed(saves):
+                    if not _lacking(save, offers) and (save.durable or self._finish(save)):
+                        break
         except _CalledOff:
             pass
+        except Exception:
+            if setup.node:  # Or node 0 would wait the full timeout for the rest.
+                with suppress(CheckpointError):
+                    self._offer([save for save in saves if save.digest])
+            raise
         finally:
             if setup.node == 0:
                 self._run.unmark(setup.job)
 
+    def _offer(self, saves: Sequence[Save]) -> None:
+        """A later offer takes back what it leaves out."""
+        setup = self._setup
+        if setup.nodes > 1:
+            numbers = [setup.node, *(save.attempt.number for save in saves)]
+            self._run.mark(setup.job, "-".join([_OFFER, *map(str, numbers)]))
+
     def _finish(self, save: Save) -> bool:
         """Write this node's part and, on node 0, commit. False if some node lacks the save."""
-
-        def lacking(offers: dict[int, list[int]]) -> bool:
-            return any(save.attempt.number not in numbers for numbers in offers.values())
 
         def whole() -> bool:
             manifests.update(published_manifests(self._run, str(save.attempt)))
             return len(manifests) == self._setup.nodes
 
         manifests: dict[int, str] = {}
-        if lacking(self._offers()):
+        if _lacking(save, self._offers()):
             return False
         save.write(self._run, self._setup.node)
         if save.draft is None:
             return True
-        if lacking(self._await(lambda offers: lacking(offers) or whole())):
+        if _lacking(save, self._await(lambda offers: _lacking(save, offers) or whole())):
             return False
         commit(
             self._run, save.draft, [manifests[node] for node in sorted(manifests)], save.lineage, rescued=True
         )
         return True
 
-    def _offers(self) -> dict[int, list[int]]:
+    def _offers(self) -> _Offers:
         """The other nodes' offers so far."""
         marks = self._run.marks(self._setup.job)
         if "started" not in marks:
             raise _CalledOff
-        words = [mark.split("-") for mark in marks if mark.startswith(_OFFER)]
-        offers = {int(found[1]): [int(number) for number in found[2:]] for found in words}
+        offers: _Offers = {}
+        for node, *numbers in (map(int, mark.split("-")[1:]) for mark in marks if mark.startswith(_OFFER)):
+            offers.setdefault(node, set(numbers)).intersection_update(numbers)
         offers.pop(self._setup.node, None)
         return offers
 
-    def _await(self, ready: Callable[[dict[int, list[int]]], bool]) -> dict[int, list[int]]:
+    def _await(self, ready: Callable[[_Offers], bool]) -> _Offers:
         """A node that has made an offer is alive and gets the full timeout; a silent one is given up sooner."""
         setup, started = self._setup, time.monotonic()
         while not ready(offers := self._offers()):

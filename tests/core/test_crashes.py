@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -45,9 +47,9 @@ def _crash(url, saves, hold=False, behind=False, error=None):
         die()
 
 
-def _restart(url):
+def _restart(url, **options):
     state = {"w": _value(0)}
-    with ckptio.Checkpointer(url, state) as checkpointer:
+    with ckptio.Checkpointer(url, state, **options) as checkpointer:
         step = checkpointer.resume()
     assert_same(state["w"], _value(step))
     return step, checkpointer.resumed and checkpointer.resumed.source
@@ -76,6 +78,40 @@ def test_a_path_that_is_not_unicode_reaches_ranks_and_agents(url):
 def test_a_snapshot_that_one_rank_lacks_is_passed_over(url, nodes):
     outcomes(2, _crash, url, {1: False, 2: False}, behind=True, nodes=nodes)
     assert run(2, _restart, url, nodes=nodes) == [(1, "memory")] * 2
+
+
+def _first_node_lags(url):
+    """It never gets the durable save, and its agent stands still until the test lets it go on."""
+    state = {"w": _value(1)}
+    with ckptio.Checkpointer(url, state) as checkpointer:
+        checkpointer.save(1, durable=False)
+        if rank() == 0:
+            checkpointer._saver.background._hand_over = lambda *_: None
+        state["w"].copy_(_value(2))
+        checkpointer.save(2)
+        if rank() == 0:
+            own_agent().suspend()
+            (url.parent / "agent").write_text(str(own_agent().pid))
+        dist.barrier()
+        die()
+
+
+def test_nodes_settle_on_the_same_snapshot_whichever_makes_its_offer_first(url):
+    assert outcomes(2, _first_node_lags, url, nodes=2) == [KILLED] * 2
+    try:
+        eventually(lambda: any(url.glob("jobs/*/offer-1-*")) and any(url.glob("step-00000002-*/node-*")))
+        time.sleep(0.2)  # For the other node to go as far as it will alone.
+    finally:
+        psutil.Process(int((url.parent / "agent").read_text())).resume()
+    eventually(lambda: steps(url) == [1])
+    assert run(2, _restart, url, nodes=2) == [(1, "memory")] * 2
+
+
+def test_a_node_that_cannot_write_its_snapshot_is_not_waited_for(url):
+    (url.parent / "fail").write_text("-2/rank-00001")
+    assert outcomes(2, _crash, url, {1: True, 2: False}, hold=True, nodes=2) == [KILLED] * 2
+    (url.parent / "hold").unlink()
+    assert run(2, _restart, url, nodes=2, timeout=60) == [(1, "memory")] * 2
 
 
 def test_a_save_in_flight_is_finished_with_no_restart_at_all(url):
