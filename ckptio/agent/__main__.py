@@ -6,14 +6,15 @@ import sys
 
 from msgspec import msgpack
 
-from ckptio.agent.protocol import IGNORED_SIGNALS, Setup
+from ckptio.agent.protocol import Setup
 from ckptio.agent.server import Agent
+from ckptio.agent.signals import IGNORED_BY_THE_AGENT
 
 
 def main() -> None:
-    for number in IGNORED_SIGNALS:
+    for number in IGNORED_BY_THE_AGENT:
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED_BY_THE_AGENT)
     Agent(msgpack.decode(sys.stdin.buffer.read(), type=Setup)).serve()
     os._exit(0)
 

@@ -2,19 +2,19 @@
 
 import os
 import select
-import signal
 import socket
 import subprocess
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from msgspec import msgpack
 
 from ckptio import errors
 from ckptio.agent import protocol as p
+from ckptio.agent import signals
 from ckptio.errors import ConfigError, CoordinationError, StorageError
 from ckptio.log import log
 
@@ -55,26 +55,28 @@ class Client:
         The socket listens before the agent runs, so ranks can connect at once. This rank does so first: the
         agent then always has someone whose death it will notice.
         """
-        with socket.socket(socket.AF_UNIX) as listener, ExitStack() as undo:
+        with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
             listener.listen(1024)
             setup.listener = listener.fileno()
             client = cls(address, setup.ranks[0], setup.timeout, on_loss)
             quiet = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            # It inherits the blocked signals, which covers the time of its imports.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, p.IGNORED_SIGNALS)
-            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             # With its own session and none of our pipes, it neither dies with the trainer nor holds up
             # whoever reads the trainer's output.
-            client._process = process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "ckptio.agent"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[setup.listener],
-                start_new_session=True,
-                env={**os.environ, **quiet, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            )
+            with signals.blocked(signals.IGNORED_BY_THE_AGENT):
+                client._process = process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "ckptio.agent"],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[setup.listener],
+                    start_new_session=True,
+                    env={
+                        **os.environ,
+                        **quiet,
+                        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                    },
+                )
         assert process.stdin is not None
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(msgpack.encode(setup))

@@ -1,7 +1,6 @@
 """What ranks and the agent say to each other, over a Unix socket that only their user can use."""
 
 import os
-import signal
 import socket
 import struct
 import threading
@@ -16,9 +15,6 @@ from ckptio.format.names import Attempt
 from ckptio.format.records import digest
 from ckptio.store.commit import Draft, Lineage
 from ckptio.store.write import Cargo
-
-IGNORED_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-"""A scheduler signals every process of a job. The agent must stay for the save that the signal asks for."""
 
 
 class Setup(Struct):

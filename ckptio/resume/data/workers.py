@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import worker
 
+from ckptio.agent import signals
 from ckptio.resume.data.reader import Reader, Reply, Task
 
 _PREEMPTION = {signal.SIGTERM, signal.SIGUSR1}
@@ -126,18 +127,14 @@ class Workers:
         return cast(Iterator[Reply], self._replies)
 
     def _start(self) -> None:
-        # Workers inherit the blocked signals, which covers the time until they have their handlers. Helpers
-        # of multiprocessing start first: they would unblock the signals, or keep them blocked for good.
+        # Helpers of multiprocessing start first: they would unblock the signals, or keep them blocked for good.
         method = (self._loader.multiprocessing_context or torch.multiprocessing).get_start_method()
         if method == "forkserver":
             forkserver.ensure_running()
         elif method == "spawn":
             resource_tracker.ensure_running()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PREEMPTION)
-        try:
+        with signals.blocked(_PREEMPTION):
             self._replies = iter(self._loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for process in self._replies._workers:
             popen = process._popen
             kill = partial(type(popen).kill, weakref.proxy(popen))
