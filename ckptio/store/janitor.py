@@ -85,9 +85,11 @@ class Janitor:
         Call it only inside a resume or a save. Any later, it could undo a deletion of the folder, and the rescue
         would put a snapshot of the deleted run there.
         """
-        with suppress(Exception):  # It must not fail a save that has landed. The next one tries again.
+        try:
             for mark in sorted(set(self._marks).difference(self._run.marks(self._job))):
                 self._run.mark(self._job, mark)
+        except Exception as error:  # It must not fail a save that has landed.
+            log.warning("Could not renew this job's marks; the next commit tries again. %s", error)
 
     def _take_stock(self) -> Stock:
         stock = Stock.of(self._run, self._commits)

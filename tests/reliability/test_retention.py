@@ -475,3 +475,15 @@ def test_incremental_saves_back_to_back_keep_what_they_build_on(folder):
     newest = Forgery(folder, 16)
     assert {path for path in contents(folder) if path.endswith(".data")} == {f["path"] for f in newest.files}
     assert newest.commit["needs"]
+
+
+def test_marks_that_cannot_be_renewed_are_warned_of_and_fail_no_save(folder, monkeypatch, caplog):
+    def refuse(*_):
+        raise ckptio.StorageError("No room.")
+
+    with job(folder) as checkpointer:
+        shutil.rmtree(folder / names.JOBS)
+        monkeypatch.setattr(Run, "mark", refuse)
+        save(checkpointer, 1)
+    assert steps(folder) == [1]
+    assert "Could not renew this job's marks; the next commit tries again. No room." in caplog.text
