@@ -291,3 +291,9 @@ def test_a_position_outside_numpys_random_state_is_refused(seeded, position):
     with pytest.raises(ValueError, match="not the state of a NumPy"):
         generators.set_globals({"numpy": state | {"state": state["state"] | {"pos": position}}})
     assert generators.get_globals()["numpy"] == state
+
+
+def test_a_position_before_a_numpy_generators_buffer_is_refused():
+    generator = np.random.Generator(np.random.Philox(0))
+    with pytest.raises(ValueError, match="not the state of a NumPy"):
+        generators.set_state(generator, generators.get_state(generator) | {"buffer_pos": -1})
