@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -13,12 +12,12 @@ from ckptio.errors import CheckpointError
 from ckptio.format.names import escape
 from ckptio.format.values import members
 from ckptio.resume.flat_parameters import is_fsdp1, originals
+from ckptio.resume.replicas import replica_teams
 from ckptio.resume.saved import Saved
-from ckptio.tensors.shards import Sharded, is_dtensor, replicated
+from ckptio.tensors.shards import Sharded, replicated
 
 WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _EXTRA = "_extra_state"
-_AVERAGING = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook", "powerSGD_hook")
 
 
 class Named(NamedTuple):
@@ -58,7 +57,7 @@ class ModuleState:
         self._raw = self._walk(loading) if self._flat else module.state_dict(keep_vars=True)
         self._keys = {self._clean(key): key for key in self._raw}
 
-        teams = {key: team for _, found in self._modules for key, team in _replicas(found).items()}
+        teams = {key: team for _, found in self._modules for key, team in replica_teams(found).items()}
         buffers = {id(buffer) for _, found in self._modules for buffer in found._buffers.values()}
         for prefix, found in self._modules:
             for key, parameter in found._parameters.items():
@@ -162,36 +161,6 @@ class ModuleState:
 
 def _is_data_parallel(module: nn.Module) -> bool:
     return isinstance(module, DistributedDataParallel | nn.DataParallel)
-
-
-def _replicas(module: nn.Module) -> dict[int, int]:
-    """The team of each parameter that DDP keeps equal, by id: those that only averaged gradients change."""
-    if not isinstance(module, DistributedDataParallel) or not module.require_backward_grad_sync:
-        return {}
-    if not all(_averages(hook) for hook, _ in module._comm_hooks):
-        return {}
-    # Such a table shortens the rows that its own rank looks up.
-    clipped = {
-        id(found.weight)
-        for found in module.modules()
-        if isinstance(found, nn.Embedding | nn.EmbeddingBag) and found.max_norm is not None
-    }
-    team = min(dist.get_process_group_ranks(module.process_group))
-    return {
-        id(parameter): team
-        for key, parameter in module.module.named_parameters()
-        if parameter.requires_grad
-        and key not in module.parameters_to_ignore
-        and not (is_dtensor(parameter) or id(parameter) in clipped)
-    }
-
-
-def _averages(hook: object) -> bool:
-    """Whether a communication hook is known to give every rank the same gradients. Local SGD's does not."""
-    return (
-        getattr(hook, "__module__", "").startswith("torch.distributed.algorithms.")
-        and getattr(hook, "__name__", "") in _AVERAGING
-    )
 
 
 def _loads_itself(module: nn.Module) -> bool:

@@ -13,10 +13,10 @@ from ckptio.format import records
 from ckptio.format.names import escape
 from ckptio.format.records import Copy
 from ckptio.format.values import LEAF_TAGS, members
+from ckptio.resume.deferral import offer_for_later
 from ckptio.resume.modules import Named, as_it_is
 from ckptio.resume.saved import Saved, Variants
 from ckptio.tensors.flatten import Flat, Inline, is_dense
-from ckptio.tensors.late import can_wait, storage_id
 from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, replicated
 
 # How a step is computed is the choice of the machine that resumes.
@@ -90,7 +90,8 @@ class OptimizerState:
     def capture(self, flat: Flat) -> dict[str, Any]:
         packed = self._optimizer.state_dict()
         positions = [position for group in packed["param_groups"] for position in group["params"]]
-        self._offer_for_later(flat)
+        if is_torchs(type(self._optimizer)):
+            offer_for_later(self._optimizer, flat)
         state = {}
         for position, parameter in zip(positions, self._parameters, strict=True):
             # The parts of a flat parameter share one step count, which must not come back as a tied tensor.
@@ -112,25 +113,6 @@ class OptimizerState:
         if loose := packed["state"].keys() - set(positions):
             tree[_LOOSE] = {key: value for key, value in packed["state"].items() if key in loose}
         return tree
-
-    def _offer_for_later(self, flat: Flat) -> None:
-        """Mark the state that only torch's own operations can write to, since those respect copy-on-write.
-
-        On CUDA they do not: the `_foreach_` kernels and captured graphs write to the memory as it is.
-        """
-        optimizer = self._optimizer
-        if not is_torchs(type(optimizer)):
-            return
-        flat.optimizers.append(optimizer)
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.requires_grad and can_wait(parameter):
-                    flat.deferrable.add(storage_id(parameter))
-                for key, value in optimizer.state.get(parameter, {}).items():
-                    if _is_like(value, key, parameter):
-                        tensor = value._local_tensor if is_dtensor(value) else value
-                        if can_wait(tensor):
-                            flat.deferrable.add(storage_id(tensor))
 
     def plan_restore(self, saved: Saved) -> Callable[[], None]:
         try:

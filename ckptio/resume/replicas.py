@@ -1,0 +1,39 @@
+"""Which of a module's parameters DDP keeps equal on its ranks."""
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ckptio.tensors.shards import is_dtensor
+
+_AVERAGING = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook", "powerSGD_hook")
+
+
+def replica_teams(module: nn.Module) -> dict[int, int]:
+    """The team of each parameter that DDP keeps equal, by id: those that only averaged gradients change."""
+    if not isinstance(module, DistributedDataParallel) or not module.require_backward_grad_sync:
+        return {}
+    if not all(_averages(hook) for hook, _ in module._comm_hooks):
+        return {}
+    # Such a table shortens the rows that its own rank looks up.
+    clipped = {
+        id(found.weight)
+        for found in module.modules()
+        if isinstance(found, nn.Embedding | nn.EmbeddingBag) and found.max_norm is not None
+    }
+    team = min(dist.get_process_group_ranks(module.process_group))
+    return {
+        id(parameter): team
+        for key, parameter in module.module.named_parameters()
+        if parameter.requires_grad
+        and key not in module.parameters_to_ignore
+        and not (is_dtensor(parameter) or id(parameter) in clipped)
+    }
+
+
+def _averages(hook: object) -> bool:
+    """Whether a communication hook is known to give every rank the same gradients. Local SGD's does not."""
+    return (
+        getattr(hook, "__module__", "").startswith("torch.distributed.algorithms.")
+        and getattr(hook, "__name__", "") in _AVERAGING
+    )
