@@ -187,7 +187,7 @@ class Checkpointer:
         if self._unchecked and not due:  # What cannot be stored should fail now, not after hours of training.
             self._unchecked = False
             with collector_paused():
-                self._state().check_plain_data()
+                self._state().check_storable()
         if not due or (due is Due.SNAPSHOT and not self._saver.keeps_snapshots):
             return None
         # An earlier failure will probably end the job, which is all the more reason to save this step.

@@ -28,6 +28,7 @@ class Config:
     url: str = field(repr=False)
     autoresume: bool = True
     load_path: str | None = field(default=None, repr=False)
+    hyperparameters: str = "match"
     save_interval: int | timedelta | None = None
     memory_interval: int | timedelta | None = None
     keep_last: int | None = None
@@ -223,6 +224,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "url": _location,
     "autoresume": _switch,
     "load_path": _location,
+    "hyperparameters": lambda value: _choice(value, ("match", "script", "checkpoint")),
     "save_interval": _interval,
     "memory_interval": _interval,
     "keep_last": _count,

@@ -15,7 +15,8 @@ from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.names import parse_attempt, stays_inside
 from ckptio.format.regions import Region, Shape
 
-VERSION = 1
+VERSION = 2
+"""The format that is written. Every earlier one is read."""
 BLOCK = 1 << 20
 COMMIT_LIMIT = 16 << 20
 METADATA_LIMIT = 512 << 20
@@ -160,7 +161,7 @@ def parse_commit(data: bytes, sequence: int) -> Commit:
             f"is in format {version}, and this ckptio reads formats up to {VERSION}. Upgrade ckptio"
         )
     commit = decode(record, Commit)
-    _require(version == VERSION, f"names the unknown format {version}")
+    _require(version >= 1, f"names the unknown format {version}")
     _require(commit.sequence == sequence, f"belongs under the number {commit.sequence}")
     _require(all(map(parse_attempt, [commit.attempt, *commit.needs])), "names a folder that is no attempt")
     return commit

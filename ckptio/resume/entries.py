@@ -103,7 +103,7 @@ class State:
             if isinstance(entry.value, Portable):
                 entry.value.attach(self._place(entry.name))
 
-    def check_plain_data(self) -> None:
+    def check_storable(self) -> None:
         """Raise what a save would of these entries. The others may refuse at one step and not at the next."""
         for path, _, kind, value, _ in self.entries:
             if kind == "data":

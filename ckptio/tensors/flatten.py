@@ -97,6 +97,8 @@ class Flat(InlineEncoder):
         self.optimizers: list[torch.optim.Optimizer] = []
         """Those that own the deferrable tensors."""
         self.buffers: Container[str] = ()
+        self.trained: set[str] = set()
+        """The names of the trained parameters that began without NaN. One in them means that training diverged."""
 
     def add(self, path: list[str | int], kind: str, value: Any) -> None:
         name = entry_name(path)
