@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct, msgpack
 
+from ckptio.backends.fsspec_settings import FsspecSettings
 from ckptio.format.names import Attempt
 from ckptio.format.records import digest
 from ckptio.store.commit import Draft, Lineage
@@ -22,6 +23,7 @@ class Setup(Struct):
 
     url: bytes
     storage_options: dict[str, Any]
+    fsspec_settings: FsspecSettings | None
     timeout: float
     grace: float
     job: str

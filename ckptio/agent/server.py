@@ -32,8 +32,15 @@ class Agent:
         self._problem: str | None = None
         self._run: Run | None = None
         try:
+            if setup.fsspec_settings:
+                setup.fsspec_settings.install()
             self._run = Run(os.fsdecode(setup.url), setup.storage_options, setup.timeout)
-            self._run.sequences()  # Connects now, so that the first save does not have to.
+            # This also connects, so that the first save does not have to.
+            if not self._run.shows_job(setup.job):
+                self._problem = (
+                    f"The agent on {socket.gethostname()} does not see the file that this job has just written to "
+                    f"{self._run.url}. Put whatever chooses the storage in `storage_options`."
+                )
         except Exception as error:
             self._problem = errors.describe(error)[1]
 

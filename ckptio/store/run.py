@@ -92,6 +92,10 @@ class Run:
     def marks(self, job: str) -> list[str]:
         return [item.name for item in self.items(f"{names.JOBS}/{job}")]
 
+    def shows_job(self, job: str) -> bool:
+        """Whether the job's first mark is there. Its id is random, so this proves that the run is that job's."""
+        return "started" in self.marks(job)
+
     def unmark(self, job: str) -> None:
         """Remove a job's marks, if the storage allows; they do no harm."""
         folder = f"{names.JOBS}/{job}"

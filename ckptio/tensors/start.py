@@ -4,10 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from msgspec import msgpack
-
 from ckptio.agent import buffers, protocol, visits
 from ckptio.agent.client import Client, grace_period
+from ckptio.backends.fsspec_settings import FsspecSettings, is_plain
 from ckptio.errors import (
     AlreadyExistsError,
     ConfigError,
@@ -82,22 +81,20 @@ def start(
             run.mark(world.job)
         except StorageError as error:
             log.warning("%s Resuming works, but saving probably will not.", error)
-            return sequences, False, not reason
+            return sequences, False, False  # With no mark, an agent could not prove that it sees this run.
         return sequences, True, not reason
 
     inherited, marked, may_use_agent = world.main.round(WHAT, arrive, look)
     address = protocol.address_of(run.url, world.job, world.node)
 
     def lead() -> None:
-        if marked and world.node and "started" not in run.marks(world.job):
-            raise ConfigError(
-                f"{run.url} is not shared between the nodes: a file that rank 0 has just written is not "
-                "there on this one. Use a folder that all nodes mount, or a bucket."
-            )
-        if may_use_agent and agent_options is not None:
+        if marked and world.rank:
+            _check_shared(run, world)
+        if leads and may_use_agent and agent_options is not None:
             setup = protocol.Setup(
                 url=os.fsencode(run.address),
                 storage_options=dict(agent_options),
+                fsspec_settings=FsspecSettings.for_url(run.address),
                 timeout=run.timeout,
                 grace=grace_period(),
                 job=world.job,
@@ -112,7 +109,7 @@ def start(
             clients.append(Client(address, world.rank, run.timeout, world.main.raise_alarm))
 
     try:
-        world.main.barrier(WHAT, lambda: lead() if leads else None)
+        world.main.barrier(WHAT, lead)
         world.main.barrier(WHAT, lambda: None if leads else follow())
     except BaseException:
         for client in clients:
@@ -121,6 +118,21 @@ def start(
             run.unmark(world.job)
         raise
     return Start(inherited, clients[0] if clients else None, orphans)
+
+
+def _check_shared(run: Run, world: World) -> None:
+    """Every rank may write, and one URL can lead each of them elsewhere."""
+    if run.shows_job(world.job):
+        return
+    if world.node:
+        raise ConfigError(
+            f"{run.url} is not shared between the nodes: a file that rank 0 has just written is not "
+            "there on this one. Use a folder that all nodes mount, or a bucket."
+        )
+    raise ConfigError(
+        f"Rank {world.rank} does not see the file that rank 0 has just written to {run.url}. Give all ranks "
+        "the same `storage_options`, fsspec settings and environment."
+    )
 
 
 def _refuse_stray_checkpoints(run: Run) -> None:
@@ -143,9 +155,6 @@ def _why_no_agent(run: Run, options: Mapping[str, Any]) -> str | None:
         return "the agent needs Linux"
     if run.backend.in_process:
         return f"only this process can see {run.url}"
-    try:
-        if msgpack.decode(msgpack.encode(options)) == options:
-            return None
-    except (TypeError, UnicodeError):
-        pass
-    return "`storage_options` holds an object that cannot be passed to the agent"
+    if not is_plain(options):
+        return "`storage_options` holds an object that cannot be passed to the agent"
+    return None
