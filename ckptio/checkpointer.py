@@ -24,6 +24,7 @@ from ckptio.resume.extent import estimate_share, is_spread
 from ckptio.resume.foreign.restore import plan_dicts, plan_state, restore_any
 from ckptio.resume.restore import Restorer, announce
 from ckptio.resume.schedule import Due, Schedule
+from ckptio.resume.trained import DivergenceWatch
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
 from ckptio.store.policy import Policy
@@ -87,6 +88,9 @@ class Checkpointer:
         self._unchecked = bool(config.save_interval or config.memory_interval)
         self._share = 0
         """About how many bytes this rank will stage."""
+        self._divergence = DivergenceWatch()
+        with suppress(CheckpointError):  # The save will say what is wrong.
+            self._divergence.begin(self._state())
         atexit.register(self._close_at_exit)
         self._prepare(delay=0.5)  # A resume usually comes next, and should have the machine to itself.
 
@@ -142,6 +146,8 @@ class Checkpointer:
         elif world.rank == 0:
             log.info("%s holds no checkpoint, so this is a new run.", self._run.url)
         self._dismiss_orphans()
+        if self.resumed:
+            self._divergence.begin(self._state())
         step = self.resumed.step if self.resumed else 0
         self._schedule.resumed(step)
         self._prepare(delay=0)
@@ -178,7 +184,9 @@ class Checkpointer:
                     f"{name!r} in `state` is what optimizer.state_dict() gave before training began. It does not "
                     "follow the optimizer, so a resume would lose that. Put the optimizer itself in `state`."
                 )
-        return state.capture()
+        flat = state.capture()
+        self._divergence.mark(state, flat)
+        return flat
 
     def maybe_save(self, step: int, *, metrics: Metrics | None = None) -> "Future[CheckpointInfo] | None":
         """Save if an interval says so. After SIGTERM or SIGUSR1 to any rank: save, wait and exit."""
