@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,7 +17,7 @@ from ckptio.resume.modules import ModuleState, Named
 from ckptio.resume.optimizers import OptimizerState, is_torchs
 from ckptio.resume.saved import Saved
 from ckptio.tensors.flatten import Flat
-from ckptio.tensors.late import can_wait, storage_id
+from ckptio.tensors.late import offer
 from ckptio.tensors.shards import Leaf, Sharded, flattened
 
 
@@ -30,6 +29,11 @@ class Held(NamedTuple):
     parameters: Sequence[Tensor]
     views: Sequence[Tensor] = ()
     """Those that the framework keeps of `tensor` and of its state."""
+
+    @property
+    def is_master(self) -> bool:
+        """False if the optimizer steps on the model's own parameter."""
+        return all(parameter is not self.tensor for parameter in self.parameters)
 
 
 class Group(NamedTuple):
@@ -82,15 +86,11 @@ def _held(groups: Iterable[Group]) -> Iterator[Held]:
 def _offer_for_later(
     flat: Flat, groups: list[Group], tensors: Callable[[Group, Held], Iterable[Any]]
 ) -> None:
-    """Mark those of `tensors` that only torch's own operations can write to. Call it before making views of them."""
-    if torch.is_inference_mode_enabled() or not all(is_torchs(type(group.optimizer)) for group in groups):
-        return
-    flat.optimizers += dict.fromkeys(group.optimizer for group in groups)
+    """Offer `tensors` for the late copy. Call it before making views of them."""
     for group in groups:
-        for held in group.held:
-            for tensor in tensors(group, held):
-                if can_wait(tensor, [view for view in held.views if view._base is tensor]) and tensor.ndim:
-                    flat.deferrable.add(storage_id(tensor))
+        if is_torchs(type(group.optimizer)):
+            offered = [(tensor, held.views) for held in group.held for tensor in tensors(group, held)]
+            offer(flat, group.optimizer, offered)
 
 
 class Weights(StandIn):
@@ -140,7 +140,7 @@ class Masters(StandIn):
 
     def capture(self, flat: Flat) -> dict[str, Leaf]:
         groups = self._partitions.groups(self, None)
-        _offer_for_later(flat, groups, lambda _, held: [held.tensor])
+        _offer_for_later(flat, groups, lambda _, held: [held.tensor] if held.is_master else [])
         return self._views(groups)
 
     def plan_restore(self, saved: Saved) -> Callable[[], object]:

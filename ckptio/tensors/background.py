@@ -18,6 +18,7 @@ from ckptio.errors import CheckpointError, CoordinationError
 from ckptio.log import format_size, log
 from ckptio.store.write import Cargo
 from ckptio.tensors.commits import Commits, Pending
+from ckptio.tensors.copy_on_write import Marks
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.late import LateCopy
 from ckptio.tensors.ranks import World
@@ -40,6 +41,8 @@ class Background:
         """The last save in each buffer."""
         self._latest: Pending | None = None
         self._late: LateCopy | None = None
+        self._marks = Marks()
+        """Of the latest save."""
         self._stop_preparing = threading.Event()
         self._hooks: WeakKeyDictionary[torch.optim.Optimizer, Any] = WeakKeyDictionary()
 
@@ -62,10 +65,12 @@ class Background:
         self._await_copier()
 
     def _await_copier(self) -> None:
+        """Finish the late copy, and leave the state as if there had been none."""
         if late := self._late:
             self._late = None
             late.hurry()
         self._copier.drain()
+        self._marks.remove()
 
     def fit(self, what: str, size: int) -> None:
         """Have all ranks agree on how many buffers every node has the memory for."""
@@ -140,11 +145,12 @@ class Background:
                 raise failures[0]
             return self.client.written(save.attempt.number)
 
-        late = None
+        late, self._marks = None, Marks()
+        save.future.tidy_up = self._marks.remove
         failures.append(CheckpointError(f"The save of step {save.attempt.step} was interrupted."))
         try:
             self.client.send(p.Reuse(slot))
-            late = self._staging.copy(stream, slot, flat.deferrable)
+            late = self._staging.copy(stream, slot, flat.deferrable, self._marks)
             failures.clear()
         except Exception as error:
             failures[0] = error
@@ -223,6 +229,7 @@ class Background:
         for hook in list(self._hooks.values()):
             hook.remove()
         self._copier.stop(True)
+        self._marks.remove()
         self._courier.stop(wait)
         self.client.leave(finished)
         self._staging.keep(0, discard=finished)

@@ -1,5 +1,6 @@
 """The end of every save: all ranks report, rank 0 commits, and all learn how it went."""
 
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -23,6 +24,23 @@ Failure = tuple[int, str, str]
 """A save's number, and its error as `errors.describe` gives it."""
 
 
+class SaveFuture(Future[CheckpointInfo]):
+    """Lets the thread that made a save tidy up as soon as it learns that the save is over."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tidy_up: Callable[[], None] = lambda: None
+        self._saving_thread = threading.get_ident()
+        self.set_running_or_notify_cancel()  # A save cannot be cancelled on one rank.
+
+    def result(self, timeout: float | None = None) -> CheckpointInfo:
+        try:
+            return super().result(timeout)
+        finally:
+            if self.done() and threading.get_ident() == self._saving_thread:
+                self.tidy_up()
+
+
 @dataclass
 class Pending:
     """An accepted save."""
@@ -35,10 +53,7 @@ class Pending:
     draft: Draft | None
     """On rank 0."""
     blocked: float = 0.0
-    future: "Future[CheckpointInfo]" = field(default_factory=Future)
-
-    def __post_init__(self) -> None:
-        self.future.set_running_or_notify_cancel()  # A save cannot be cancelled on one rank.
+    future: SaveFuture = field(default_factory=SaveFuture)
 
 
 class Commits:

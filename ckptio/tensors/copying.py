@@ -62,7 +62,7 @@ def _turned(strips: Tensor) -> Tensor:
     """Each strip, transposed in memory."""
     count, rows, width = strips.shape
     dtype = _SHUFFLED_AS.get(strips.element_size())
-    if dtype is None:
+    if dtype is None or not hasattr(torch, "native_channel_shuffle"):
         return torch.stack([strip.t().contiguous() for strip in strips])
     # To shuffle one pixel's channels is to transpose them, and that kernel is torch's only vectorised way.
     pixels = strips.view(dtype).view(count, 1, 1, rows * width).permute(0, 3, 1, 2)

@@ -2,65 +2,46 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import TypeGuard
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.nn import Parameter
+from torch.optim import Optimizer
 
 from ckptio.store.threads import in_parallel
-from ckptio.tensors.flatten import is_dense
+from ckptio.tensors import copy_on_write
+from ckptio.tensors.copy_on_write import Marks, is_unshared, storage_id
+from ckptio.tensors.flatten import Flat, is_dense
 from ckptio.tensors.stream import Stream
 
 _DEFER_FROM = 32 << 20
 
 
-def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+def offer(flat: Flat, optimizer: Optimizer, tensors: Iterable[tuple[object, Sequence[Tensor]]]) -> None:
+    """Let those tensors be copied late for which that is safe. Nothing but `optimizer` may touch them.
 
-
-def _holders(tensor: Tensor) -> tuple[int, int]:
-    return torch._C._storage_Use_Count(storage_id(tensor)), tensor._use_count()  # type: ignore[attr-defined]
-
-
-@cache
-def _holders_of_a_new_tensor() -> tuple[int, int]:
-    return _holders(torch.empty(1, device="cpu"))
-
-
-def can_wait(tensor: object, views: Sequence[Tensor] = ()) -> TypeGuard[Tensor]:
-    """Whether it is in host memory, and nothing such as a NumPy array can write to it behind torch's back.
-
-    `views` are views of it that the caller knows of. Each holds both the tensor and its storage.
+    Each comes with the views that a framework keeps of it. Call this before making any others.
     """
+    on_host = [(tensor, views) for tensor, views in tensors if _can_be_marked(tensor)]
+    if on_host and copy_on_write.is_available():
+        flat.optimizers.append(optimizer)
+        flat.deferrable.update(storage_id(tensor) for tensor, views in on_host if is_unshared(tensor, views))
+
+
+def _can_be_marked(tensor: object) -> TypeGuard[Tensor]:
+    """Not on CUDA: the `_foreach_` kernels and captured graphs write to the memory as it is."""
     if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, Parameter):
         return False
-    if not (tensor.is_cpu and is_dense(tensor)) or (
-        tensor.requires_grad and torch.is_inference_mode_enabled()
-    ):
+    if tensor.requires_grad and torch.is_inference_mode_enabled():
         return False
-    edges = []
-    if tensor.requires_grad and tensor.is_leaf:
-        # The last step's graph may or may not hold the gradient's accumulator. With the edge, something does.
-        with torch.enable_grad():
-            edges.append(get_gradient_edge(tensor))
-    of_storage, of_tensor = _holders_of_a_new_tensor()
-    if any(view._base is not tensor or _holders(view)[1] != of_tensor for view in views):
-        return False
-    return _holders(tensor) == (of_storage + len(views), of_tensor + len(edges) + len(views))
+    return tensor.ndim > 0 and tensor.is_cpu and is_dense(tensor)
 
 
-def freeze(stream: Stream, deferrable: Collection[int]) -> dict[int, Tensor]:
-    """Copy-on-write clones of the items that may be copied later.
-
-    If anything writes to such a tensor while its clone lives, by any route that torch has, torch first moves
-    the tensor to new memory. So the clone keeps the values of this moment, at the address that the stream
-    has noted. Once the clone is gone, a write costs nothing.
-    """
+def freeze(stream: Stream, deferrable: Collection[int], marks: Marks) -> dict[int, Tensor]:
+    """Copy-on-write clones of the items that may be copied later, at the addresses that the stream has noted."""
     sizes = {
         item: size
         for item, tensor in enumerate(stream.tensors if deferrable else ())
@@ -71,7 +52,7 @@ def freeze(stream: Stream, deferrable: Collection[int]) -> dict[int, Tensor]:
         for item in sizes:
             # Shared, pinned or foreign memory cannot be cloned, and goes at once.
             with suppress(RuntimeError):
-                clones[item] = torch._lazy_clone(stream.tensors[item].detach())
+                clones[item] = marks.clone(stream.tensors[item])
     return clones
 
 

@@ -11,6 +11,7 @@ from ckptio.agent.buffers import Buffer, address_of
 from ckptio.errors import StorageError
 from ckptio.log import format_size, log
 from ckptio.store.threads import in_parallel
+from ckptio.tensors.copy_on_write import Marks
 from ckptio.tensors.copying import copy_tensor
 from ckptio.tensors.late import LateCopy, freeze
 from ckptio.tensors.stream import Stream, as_tensor
@@ -38,7 +39,7 @@ class Staging:
         for slot in range(slots):
             self._reserve(slot, size).populate(stop)
 
-    def copy(self, stream: Stream, slot: int, deferrable: Collection[int]) -> LateCopy | None:
+    def copy(self, stream: Stream, slot: int, deferrable: Collection[int], marks: Marks) -> LateCopy | None:
         """Copy the stream into a buffer, but for what can safely wait. Returns what copies that."""
         buffer = self._reserve(slot, stream.size)
         buffer.populate()
@@ -52,7 +53,7 @@ class Staging:
                 self._sides[device] = torch.cuda.Stream(device)
             # The copies see all that training has queued so far, and hold up nothing that it queues later.
             self._sides[device].wait_stream(torch.cuda.current_stream(device))
-        late = freeze(stream, deferrable)
+        late = freeze(stream, deferrable, marks)
         items = range(len(stream.tensors))
         self._copy(stream, [item for item in items if item not in late] if late else items, memory)
         if not late:

@@ -10,6 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ckptio.errors import CheckpointError
 from ckptio.format.regions import flat_regions, slices, whole
 from ckptio.store.read import copy_bytes
 from ckptio.tensors.copying import copy_tensor
@@ -26,7 +27,9 @@ def memory_at(address: int, size: int) -> memoryview:
 def host_address(tensor: Tensor) -> int:
     """Where a tensor's row-major bytes lie in host memory, or 0 if they first need a copy."""
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        return tensor.data_ptr()
+        address, offset = tensor.data_ptr(), tensor.storage_offset()
+        if not offset or address != offset * tensor.element_size():  # Or its storage has been freed.
+            return address
     return 0
 
 
@@ -36,6 +39,11 @@ def as_tensor(memory: memoryview, dtype: torch.dtype) -> Tensor:
 
 def _pairs(tensor: Tensor, start: int, room: memoryview) -> Iterator[tuple[Tensor, Tensor]]:
     """Views of `room`, each with the view of the tensor that has the same row-major bytes from `start` on."""
+    if not tensor.untyped_storage().nbytes():
+        raise CheckpointError(
+            f"A {tensor.dtype} tensor of the shape {list(tensor.shape)} has no memory: its storage was resized "
+            "to 0, as offloading does. Bring the state back before a save or a load."
+        )
     flat, first = as_tensor(room, tensor.dtype), start // tensor.element_size()
     if tensor.is_contiguous():
         yield flat, tensor.view(-1)[first : first + len(flat)]

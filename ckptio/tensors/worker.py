@@ -26,6 +26,8 @@ class Worker:
         self._jobs.put(job)
 
     def drain(self) -> None:
+        if not self._thread.is_alive():  # As in a forked child, whose optimizer has the hook that waits here.
+            return
         with self._changed:
             self._changed.wait_for(lambda: not self._unfinished)
 

@@ -1,5 +1,6 @@
 """A storage whose data writes can be held up or failed from outside, in whichever process does them."""
 
+import logging
 import os
 import sys
 import time
@@ -43,3 +44,11 @@ def gated(url):
     """The folder's gated URL, with the backend installed for this process and its agent."""
     sys.path.append(install(url.parent))
     return f"gated://{url}"
+
+
+def warnings_logged():
+    """The list that ckptio's warnings in this process go to from now on."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("ckptio").addHandler(handler)
+    return messages

@@ -1,7 +1,6 @@
 """Saves through the agent hold the values of their own step, and their failures are never lost."""
 
 import gc
-import logging
 import multiprocessing
 import os
 import socket
@@ -19,7 +18,7 @@ import torch.distributed as dist
 import ckptio
 from ckptio.agent import protocol, visits
 from ckptio.tensors import background
-from tests.core.gates import gated
+from tests.core.gates import gated, warnings_logged
 from tests.core.training import assert_same, build, eventually, own_agent, rank, steps, train
 from tests.support.ranks import outcomes, run
 
@@ -191,10 +190,7 @@ def _short_of_memory(url, spare):
         background.spare_memory = lambda: spare
     # That figure does not shrink when buffers are made ahead of the first save, so they would count twice.
     background.Background.prepare = lambda *_, **__: None
-    messages = []
-    handler = logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger("ckptio").addHandler(handler)
+    messages = warnings_logged()
     with ckptio.Checkpointer(
         url, {"w": torch.ones(1000) * rank()}, memory_interval=1, save_interval=3
     ) as checkpointer:

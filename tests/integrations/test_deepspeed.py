@@ -14,7 +14,7 @@ from torch.utils.dlpack import to_dlpack
 
 import ckptio
 from ckptio.resume.entries import State
-from ckptio.tensors.late import storage_id
+from ckptio.tensors.copy_on_write import storage_id
 from tests.integrations import deepspeed_jobs as jobs
 from tests.integrations import manual
 from tests.support.ranks import CONTEXT, Died, outcomes, run
