@@ -30,7 +30,7 @@ from ckptio.tensors import relay
 from ckptio.tensors.fill import Filling, Want
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.plan import Assignment, Form
-from ckptio.tensors.planner import Plan, Planner
+from ckptio.tensors.planner import Plan, Planner, proof_key
 from ckptio.tensors.saver import Ticket, judge
 from ckptio.tensors.shards import Sharded
 
@@ -89,7 +89,12 @@ def save(world, shards, run, figures):
     ]  # fmt: skip
     with clock(PLAN, figures):
         planner = Planner([schema], [0] * world, stakes)
-        sent = msgpack.encode(planner.plan([dict.fromkeys(planner.doubted(), b"equal")], [0] * world))
+        samples = [{} for _ in range(world)]
+        for number, claim in enumerate(planner.vouched()):
+            for replicas in claim.replicas:
+                for rank in replicas:
+                    samples[rank][proof_key(number, replicas)] = b"equal"
+        sent = msgpack.encode(planner.plan([dict.fromkeys(planner.doubted(samples), b"equal")], [0] * world))
     with clock("first save: taking up the plan, on each rank", figures):
         plan = msgpack.decode(sent, type=Plan)
         assignment = Assignment(plan, Form(flat), world // 2, packed)

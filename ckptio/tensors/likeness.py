@@ -1,10 +1,11 @@
-"""Digests that show whether ranks hold the same values."""
+"""Digests that show whether ranks hold the same values, whatever their strides."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import torch
+import xxhash
 from torch import Tensor
 
 from ckptio.tensors.stream import Stream
@@ -12,19 +13,93 @@ from ckptio.tensors.stream import Stream
 _WORDS = 1 << 20
 _KEYS = 4
 _STAYS_FROM = 1 << 20
+_BATCH = 16 << 20
+
+_SMALL_TENSOR = 64 << 10
+_SMALL_TOTAL = 8 << 20
+_LONGEST_STEP = 1021  # A prime, so that the steps do not keep to a few columns.
+_CACHE_LINE = 64
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def digest(tensors: Sequence[Tensor]) -> bytes:
-    """Large tensors on a GPU are boiled down there: bringing them to the host would take seconds."""
-    keys: dict[torch.device, Tensor] = {}
-    small = []
+@torch.no_grad()
+def digest_sample(tensors: Sequence[Tensor]) -> bytes:
+    """Of small tensors, all values. Of large ones, evenly spaced elements, with at least one of every row."""
+    sizes = [tensor.nbytes for tensor in tensors]
+    if sum(sizes) <= _SMALL_TOTAL:
+        return _digest(tensors)
+    pairs = zip(tensors, sizes, strict=True)
+    return _digest(tensor if size <= _SMALL_TENSOR else _sample(tensor) for tensor, size in pairs)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    count, item = tensor.numel(), tensor.element_size()
+    step = _LONGEST_STEP
+    if tensor.ndim > 1:
+        # One less than a row, so that the column changes from row to row.
+        step = min(step, count // tensor.shape[0] - 1)
+    if step <= 1 or (tensor.is_cpu and step * item < _CACHE_LINE):
+        return tensor  # A sample would touch all of its memory anyway.
+    bits = _as_bits(tensor)
+    if not bits.is_contiguous():
+        return bits.take(torch.arange(0, count, step, device=bits.device))
+    sample = bits.as_strided((-(-count // step),), (step,))
+    return sample.contiguous() if sample.is_cpu else sample
+
+
+def _as_bits(tensor: Tensor) -> Tensor:
+    """Some dtypes have no kernels, and go as integers of their size."""
+    return tensor.resolve_conj().resolve_neg().view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+
+
+class Digester:
+    """Digests all values. Large tensors on a GPU are boiled down there: fetching them would take seconds."""
+
+    def __init__(self) -> None:
+        self._keys: dict[torch.device, Tensor] = {}
+
+    @torch.no_grad()
+    def digest(self, tensors: Sequence[Tensor]) -> bytes:
+        return _digest(map(self._shrink, tensors))
+
+    def _shrink(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cuda or tensor.nbytes < _STAYS_FROM:
+            return tensor
+        if tensor.device not in self._keys:
+            self._keys[tensor.device] = make_keys().to(tensor.device)
+        return boil_down(tensor, self._keys[tensor.device])
+
+
+def _digest(tensors: Iterable[Tensor]) -> bytes:
+    on_host = []
+    on_devices: dict[tuple[torch.device, int], list[Tensor]] = {}
     for tensor in tensors:
-        if tensor.is_cuda and tensor.nbytes >= _STAYS_FROM:
-            if tensor.device not in keys:
-                keys[tensor.device] = make_keys().to(tensor.device)
-            tensor = boil_down(tensor, keys[tensor.device])
-        small.append(tensor)
-    return Stream(small).digest()
+        if tensor.is_cpu:
+            on_host.append(tensor)
+        else:
+            on_devices.setdefault((tensor.device, tensor.element_size()), []).append(tensor)
+    state = xxhash.xxh3_128(Stream(on_host).digest())
+    for alike in on_devices.values():
+        for batch in batches(alike):
+            state.update(Stream([batch]).digest())
+    return state.digest()
+
+
+def batches(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+    """The elements of tensors of one device and element size, joined: each copy to the host means a wait."""
+    batch: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if tensor.nbytes > _BATCH:
+            yield tensor
+            continue
+        batch.append(_as_bits(tensor).reshape(-1))
+        size += tensor.nbytes
+        if size >= _BATCH:
+            yield torch.cat(batch)
+            batch, size = [], 0
+    if batch:
+        yield torch.cat(batch)
 
 
 @cache

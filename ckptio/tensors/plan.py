@@ -17,7 +17,7 @@ from ckptio.store.writers import Share, Writer
 from ckptio.tensors import likeness
 from ckptio.tensors.channel import Channel
 from ckptio.tensors.flatten import DTYPE_NAMES, Flat
-from ckptio.tensors.planner import Plan, Planner, Schema, Stake
+from ckptio.tensors.planner import Claim, Plan, Planner, Schema, Stake, proof_key
 from ckptio.tensors.shards import Leaf, Sharded, parts
 from ckptio.tensors.stream import Stream
 
@@ -42,8 +42,12 @@ class Form:
         kinds = [(DTYPE_NAMES[found[0]], tuple(found[1])) for found in numbers]
         if any(len(shape) > records.MAX_DIMS for _, shape in kinds):
             raise CheckpointError(f"Cannot save a tensor of over {records.MAX_DIMS} dimensions.")
-        stakes = [found[2:] or (-1, (whole(found[1]),)) for found in numbers]
-        return Schema(self.names, kind, kinds, self.tied), stakes
+        return Schema(self.names, kind, kinds, self.tied), list(map(_stake, numbers))
+
+
+def _stake(kind: Any) -> Stake:
+    team, regions = kind[2:] or (-1, (whole(kind[1]),))
+    return team, tuple(region for region in regions if 0 not in region[1])
 
 
 def _ties(leaves: Sequence[Leaf], kinds: Sequence[object]) -> dict[int, int]:
@@ -70,8 +74,28 @@ def _views(leaf: Leaf) -> list[object]:
     return [(t.device, t.data_ptr(), t.stride(), t.is_conj(), t.is_neg()) for _, t in parts(leaf)]
 
 
-def _digest(leaves: Sequence[Leaf]) -> bytes:
-    return likeness.digest([tensor for leaf in leaves for _, tensor in parts(leaf)])
+def _tensors(leaf: Leaf) -> Sequence[Tensor]:
+    return leaf.tensors if isinstance(leaf, Sharded) else (leaf,)
+
+
+class Prover:
+    """Makes this rank's digests for some claims. Ranks that have a key must agree on its value."""
+
+    def __init__(self, claims: Sequence[Claim], names: Sequence[str], rank: int) -> None:
+        position = {name: at for at, name in enumerate(names)} if claims else {}
+        self._own = {
+            proof_key(number, replicas): ([position[name] for name in claim.names], claim.sampled)
+            for number, claim in enumerate(claims)
+            for replicas in claim.replicas
+            if rank in replicas
+        }
+
+    def proofs(self, flat: Flat) -> dict[str, bytes]:
+        proofs, digester = {}, likeness.Digester()
+        for key, (leaves, sampled) in self._own.items():
+            tensors = [tensor for leaf in leaves for tensor in _tensors(flat.leaves[leaf])]
+            proofs[key] = likeness.digest_sample(tensors) if sampled else digester.digest(tensors)
+        return proofs
 
 
 def agree_on_plan(channel: Channel, what: str, flat: Flat, form: Form) -> Plan:
@@ -84,17 +108,27 @@ def agree_on_plan(channel: Channel, what: str, flat: Flat, form: Form) -> Plan:
         described.append(form.describe())
         return described[0][1]
 
-    def doubt(schemas: list[Schema], schema_of: list[int]) -> list[str]:
+    def vouch(schemas: list[Schema], schema_of: list[int]) -> list[Claim]:
         planners.append(Planner(schemas, schema_of, stakes))
-        return planners[0].doubted()
+        return planners[0].vouched()
 
-    def digests() -> dict[str, bytes]:
+    def sample() -> dict[str, bytes]:
+        return Prover(vouched, flat.names, channel.rank).proofs(flat)
+
+    def digest() -> dict[str, bytes]:
         leaves = dict(zip(flat.names, flat.leaves, strict=True)) if doubted else {}
-        return {name: _digest([leaves[name]]) for name in doubted if name in leaves}
+        digester = likeness.Digester()
+        return {name: digester.digest(_tensors(leaves[name])) for name in doubted if name in leaves}
+
+    def plan(digests: list[dict[str, bytes]], digests_of: list[int]) -> Plan:
+        return planners[0].plan(digests, digests_of)
 
     channel.round(what, describe, stakes.extend, list[Stake])
-    doubted = channel.distinct(what, lambda: described[0][0], doubt, Schema, list[str])
-    return channel.distinct(what, digests, lambda *found: planners[0].plan(*found), dict[str, bytes], Plan)
+    vouched = channel.distinct(what, lambda: described[0][0], vouch, Schema, list[Claim])
+    doubted = channel.round(
+        what, sample, lambda samples: planners[0].doubted(samples), dict[str, bytes], list[str]
+    )
+    return channel.distinct(what, digest, plan, dict[str, bytes], Plan)
 
 
 _Cut = tuple[int, tuple[slice, ...] | None, int, int]
@@ -108,16 +142,17 @@ class Assignment:
         self.form, self._table, self._rank = form, plan.table, rank
         self.total = plan.size
         self._regions: dict[Region, int] = {}
-        self._proven: dict[str, list[int]] = {}
+        self._parted = plan.parted
+        self._prover = Prover(plan.claims, form.names, rank)
         position = dict(zip(plan.table.names, range(len(plan.table.names)), strict=True))
-        cases: dict[object, tuple[list[_Cut], str]] = {}
+        cases: dict[object, list[_Cut]] = {}
         found = []
         for leaf, (name, kind) in enumerate(zip(form.names, form.kinds, strict=True)):
             tensor = position[name]
             case = (plan.table.layout[tensor], kind)
-            cuts, proof = cases.get(case) or cases.setdefault(case, self._cuts(plan, *case))
-            if proof:
-                self._proven.setdefault(proof, []).append(leaf)
+            cuts = cases.get(case)
+            if cuts is None:
+                cuts = cases[case] = self._cuts(plan, *case)
             for cut in cuts:
                 found.append((tensor, leaf, cut))
 
@@ -140,7 +175,7 @@ class Assignment:
         )
         self.placement = writer(Share(rank, self.size, pieces, plan.table))
 
-    def _cuts(self, plan: Plan, layout: int, kind: Any) -> tuple[list[_Cut], str]:
+    def _cuts(self, plan: Plan, layout: int, kind: Any) -> list[_Cut]:
         copies = plan.table.layouts[layout]
         number = next(n for n, copy in enumerate(copies) if not copy.ranks or self._rank in copy.ranks)
         held = kind[3] if len(kind) > 2 else (whole(kind[1]),)
@@ -151,19 +186,17 @@ class Assignment:
                 index = None if region == held[part] else slices(region, held[part])
                 size = prod(region[1]) * ITEM_SIZE[copies[number].dtype]
                 cuts.append((part, index, self._regions.setdefault(region, len(self._regions)), size))
-        peers = plan.proofs[layout][number] if layout in plan.proofs else -1
-        return cuts, records.digest(str((peers, held)).encode()) if peers >= 0 else ""
+        return cuts
 
     @cached_property
     def encoded_table(self) -> bytes:
         return records.encode(self._table)
 
     def proofs(self, flat: Flat) -> dict[str, bytes]:
-        """Digests of what this rank is believed to share. Ranks that have a key must agree on its value."""
-        return {
-            key: _digest([flat.leaves[leaf] for leaf in sorted(leaves, key=flat.names.__getitem__)])
-            for key, leaves in self._proven.items()
-        }
+        """Digests of what this rank is believed to share. If two ranks differ under a key, all plan anew."""
+        if self._parted:
+            return {"parted": str(self._rank).encode()}  # Only a new plan can tell whether they still are.
+        return self._prover.proofs(flat)
 
     def stream(self, flat: Flat) -> Stream:
         tensors: list[Tensor] = []

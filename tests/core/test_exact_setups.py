@@ -148,19 +148,21 @@ def test_replicate_still_evens_out_what_it_had_not_and_takes_a_late_hook(url, st
 
 
 def _digested(url, hook):
-    model = DDP(nn.Linear(7, 7))
+    model = DDP(nn.Linear(1500, 1500))
     model.register_comm_hook(None, hook)
     with (
         mock.patch.object(likeness, "Stream", wraps=likeness.Stream) as digesting,
         ckptio.Checkpointer(url, {"model": model}, background=False) as checkpointer,
     ):
         checkpointer.save(1)
-    return any(tensor.shape == (7, 7) for call in digesting.call_args_list for tensor in call.args[0])
+        checkpointer.save(2)
+    digested = sum(tensor.nbytes for call in digesting.call_args_list for tensor in call.args[0])
+    return digested > model.module.weight.nbytes / 100
 
 
-@pytest.mark.parametrize(("hook", "digested"), [(allreduce_hook, False), (noop_hook, True)])
-def test_ddps_weights_need_no_digest_if_its_hook_averages(url, hook, digested):
-    assert run(2, _digested, url, hook) == [digested] * 2
+@pytest.mark.parametrize(("hook", "whole"), [(allreduce_hook, False), (noop_hook, True)])
+def test_ddps_weights_need_only_a_sample_if_its_hook_averages(url, hook, whole):
+    assert run(2, _digested, url, hook) == [whole] * 2
 
 
 def test_the_digest_for_gpus_sees_every_bit_and_no_stride():
