@@ -8,19 +8,27 @@ import errno
 import fcntl
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import closing, contextmanager, suppress
+from pathlib import PurePath
+from typing import Any, TypeVar
 
 from ckptio.backends import nfs
 from ckptio.backends.buffers import aligned
 from ckptio.backends.contract import Backend, Chunks, Item, Stream
 from ckptio.errors import ConfigError, NotFoundError, StorageError
 
+T = TypeVar("T")
+
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _PAGE = 4096
 _DIRECT_FROM = 1 << 20
 _READ_AHEAD = 4 << 20
+# What a network or FUSE mount says while its server restarts. A new handle may work.
+_TRANSIENT = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
+_PAUSES = (0, 0.05, 0.25, 1)
+"""Seconds before each further try of a read."""
 _per_thread = threading.local()
 
 
@@ -28,47 +36,49 @@ class PosixBackend(Backend):
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         if "\0" in url:
             raise ConfigError(f"The path {url!r} contains a NUL character.")
-        self.url = os.path.realpath(os.path.expanduser(url))
+        self._as_given = os.path.expanduser(url)
+        if not os.path.isabs(self._as_given):
+            self._as_given = os.path.join(os.getcwd(), self._as_given)
+        self.url = os.path.realpath(self._as_given)
 
     def list(self, folder: str = "") -> Sequence[Item]:
         with self._errors("list", folder):
             try:
-                return nfs.insisting(nfs.fresh_listing, self._path(folder))
+                return _retrying(lambda: nfs.insisting(nfs.fresh_listing, self._path(folder)))
             except FileNotFoundError:
+                self._refuse_broken_links(folder)
                 return []
 
     def get(self, path: str, limit: int) -> bytes:
-        with self._errors("read", path, reading=True), open(self._open(path), "rb") as file:
-            return file.read(min(limit, os.fstat(file.fileno()).st_size))
+        def read() -> bytes:
+            with open(_open(self._path(path)), "rb") as file:
+                return file.read(min(limit, os.fstat(file.fileno()).st_size))
+
+        with self._errors("read", path, reading=True):
+            return _retrying(read)
 
     @contextmanager
     def open(self, path: str, start: int, stop: int) -> Iterator[Stream]:
-        with self._errors("read", path, reading=True):
-            fd = self._open(path)
-            try:
-                cold = stop - start >= _DIRECT_FROM and start % _PAGE == 0 and _is_cold(fd, start, stop)
-                direct = cold and _set_direct(fd, True)
-                yield _DirectStream(fd, start, stop) if direct else _CachedStream(fd, start, stop)
-            finally:
-                os.close(fd)
-
-    def _open(self, path: str) -> int:
-        # A regular file ignores O_NONBLOCK. A named pipe in its place would block until the deadline.
-        return nfs.insisting(lambda name: os.open(name, os.O_RDONLY | os.O_NONBLOCK), self._path(path))
+        with (
+            self._errors("read", path, reading=True),
+            closing(_Range(self._path(path), start, stop)) as stream,
+        ):
+            _retrying(stream.opened)
+            yield stream
 
     def write(self, path: str, size: int, chunks: Chunks) -> None:
         with self._errors("write", path):
             # Not O_TRUNC: of two `ckptio cp` at once, the slower would empty a file that the other has committed.
-            self._write(self._path(path), size, chunks(), 0)
+            self._write(path, size, chunks(), 0)
 
-    @staticmethod
-    def _write(path: str, size: int, chunks: Iterable[memoryview], flags: int) -> None:
+    def _write(self, path: str, size: int, chunks: Iterable[memoryview], flags: int) -> None:
         flags |= os.O_WRONLY | os.O_CREAT
         try:
-            fd = os.open(path, flags, 0o666)
+            fd = os.open(self._path(path), flags, 0o666)
         except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            fd = os.open(path, flags, 0o666)
+            self._refuse_broken_links(path)
+            os.makedirs(os.path.dirname(self._path(path)), exist_ok=True)
+            fd = os.open(self._path(path), flags, 0o666)
         try:
             direct = size >= _DIRECT_FROM and _set_direct(fd, True)
             for chunk in chunks:
@@ -91,8 +101,12 @@ class PosixBackend(Backend):
             os.close(fd)
 
     def size(self, path: str) -> int:
-        with self._errors("read", path, reading=True), open(self._open(path), "rb") as file:
-            return os.fstat(file.fileno()).st_size
+        def measure() -> int:
+            with open(_open(self._path(path)), "rb") as file:
+                return os.fstat(file.fileno()).st_size
+
+        with self._errors("read", path, reading=True):
+            return _retrying(measure)
 
     def create(self, path: str, data: bytes) -> bool:
         return self._link(path, 0, [memoryview(data)], lambda _: self.get(path, len(data) + 1) == data)
@@ -106,10 +120,11 @@ class PosixBackend(Backend):
         self, path: str, size: int, chunks: Iterable[memoryview], is_ours: Callable[[str], bool]
     ) -> bool:
         folder, name = os.path.split(path)
-        temporary = self._path(os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp"))
+        staged = os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp")
+        temporary = self._path(staged)
         with self._errors("write", path):
             try:
-                self._write(temporary, size, chunks, os.O_EXCL)
+                self._write(staged, size, chunks, os.O_EXCL)
                 os.link(temporary, self._path(path))
             except FileExistsError:
                 # NFS can report this for our own link, when it had to send the request twice.
@@ -167,14 +182,42 @@ class PosixBackend(Backend):
     def _path(self, path: str) -> str:
         return os.path.join(self.url, path) if path else self.url
 
+    def _refuse_broken_links(self, path: str) -> None:
+        """Call it for a path that is not there. Behind a link with no target it may be, once a disk is mounted."""
+        given = PurePath(self._as_given, path)
+        for link in (*reversed(given.parents), given):
+            if os.path.islink(link) and not os.path.exists(link):
+                raise StorageError(
+                    f"{link} is a link to {os.path.realpath(link)}, which does not exist. Mount that storage, "
+                    "or create the folder if it is meant to be new."
+                )
+
     @contextmanager
     def _errors(self, verb: str, path: str, reading: bool = False) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            if reading and error.errno in (errno.ENOENT, errno.ESTALE):
+            if reading and error.errno == errno.ENOENT:
+                self._refuse_broken_links(path)
                 raise NotFoundError(f"{self._path(path)} does not exist.") from error
             raise StorageError(f"Cannot {verb} {self._path(path)}: {error.strerror or error}.") from error
+
+
+def _open(path: str) -> int:
+    # A regular file ignores O_NONBLOCK. A named pipe in its place would block until the deadline.
+    return nfs.insisting(lambda name: os.open(name, os.O_RDONLY | os.O_NONBLOCK), path)
+
+
+def _retrying(read: Callable[[], T]) -> T:
+    """Repeat a read that opens its file anew. Only that tells a deleted file from a handle gone stale."""
+    for pause in _PAUSES:
+        try:
+            return read()
+        except OSError as error:
+            if error.errno not in _TRANSIENT:
+                raise
+        time.sleep(pause)
+    return read()
 
 
 def _set_direct(fd: int, on: bool) -> bool:
@@ -210,6 +253,47 @@ def _room(size: int) -> memoryview:
     if room is None or len(room) < size:
         room = _per_thread.room = aligned(max(size, _READ_AHEAD))
     return room
+
+
+class _Range:
+    """After a transient error it opens the file again, and goes on where it was."""
+
+    def __init__(self, path: str, start: int, stop: int) -> None:
+        self._path, self._at, self._stop = path, start, stop
+        self._fd: int | None = None
+        self._stream: Stream | None = None
+        self._version: tuple[int, int] | None = None
+
+    def take(self, count: int, into: memoryview | None = None) -> memoryview:
+        def read() -> memoryview:
+            stream, self._stream = self.opened(), None  # A stream that has failed is not used again.
+            taken = stream.take(count, into)
+            self._stream = stream
+            return taken
+
+        taken = _retrying(read)
+        self._at += len(taken)
+        return taken
+
+    def opened(self) -> Stream:
+        if self._stream is None:
+            self.close()
+            fd = self._fd = _open(self._path)
+            status = os.fstat(fd)
+            version = (status.st_size, status.st_mtime_ns)
+            if self._version not in (None, version):
+                raise StorageError(f"{self._path} was replaced while it was being read.")
+            self._version, start, stop = version, self._at, self._stop
+            cold = stop - start >= _DIRECT_FROM and start % _PAGE == 0 and _is_cold(fd, start, stop)
+            direct = cold and _set_direct(fd, True)
+            self._stream = _DirectStream(fd, start, stop) if direct else _CachedStream(fd, start, stop)
+        return self._stream
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            with suppress(OSError):  # Nothing was written, and a stale handle may fail here too.
+                os.close(fd)
 
 
 class _CachedStream:

@@ -11,7 +11,7 @@ from ckptio.format import names, records
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.records import BLOCK, Commit, Copy, Entry, Index, Section
 from ckptio.format.regions import Region, intersect, tiles
-from ckptio.store.run import Run
+from ckptio.store.run import Run, reading_twice
 from ckptio.store.threads import in_parallel
 
 T = TypeVar("T")
@@ -185,11 +185,14 @@ class Checkpoint:
         return CorruptError(f"{self.run.where(path)} is missing.")
 
     def _parse(self, path: str, parse: Callable[[bytes], T]) -> T:
-        try:
+        def read() -> T:
             data = self.run.get(path, records.METADATA_LIMIT)
+            try:
+                return parse(data)
+            except CorruptError as error:
+                raise CorruptError(f"{self.run.where(path)} {error}.") from None
+
+        try:
+            return reading_twice(read)
         except NotFoundError:
             raise self.missing(path) from None
-        try:
-            return parse(data)
-        except CorruptError as error:
-            raise CorruptError(f"{self.run.where(path)} {error}.") from None

@@ -17,6 +17,7 @@ from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.records import BLOCK, File, piece_digest
 from ckptio.log import log
 from ckptio.store.checkpoint import Checkpoint, RankData
+from ckptio.store.run import reading_twice
 from ckptio.store.threads import in_parallel
 
 Range = tuple[int, int, memoryview]
@@ -174,11 +175,15 @@ class Reader:
         if frames := task.file.zstd:
             start = sum(length for length, _ in frames[:first])
             stop = start + sum(length for length, _ in frames[first : first + len(task.blocks)])
-        try:
+
+        def read() -> None:
             with self.checkpoint.run.backend.open(path, start, stop + beyond) as stream:
                 self._deliver(task, stream, compressed=bool(frames))
                 if beyond and stream.take(1):
                     raise CorruptError(f"{self.checkpoint.run.where(path)} is longer than was written.")
+
+        try:
+            reading_twice(read)
         except NotFoundError:
             raise self.checkpoint.missing(path) from None
         self.sources.add("storage")

@@ -1,8 +1,9 @@
 """A run's folder: its commits, and the marks of the jobs that write to it."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from ckptio.backends import open_backend
 from ckptio.backends.contract import Item
@@ -11,8 +12,17 @@ from ckptio.format import names, records
 from ckptio.format.records import Commit
 from ckptio.store.threads import in_parallel, within
 
+T = TypeVar("T")
+
 DEFAULT_TIMEOUT = 600.0
 _SMALL = 16 << 20
+
+
+def reading_twice(read: Callable[[], T]) -> T:
+    """A file counts as damaged or missing only if a second read agrees. The first may have gone wrong on the way."""
+    with suppress(CorruptError, NotFoundError):
+        return read()
+    return read()
 
 
 class Run:
@@ -73,15 +83,18 @@ class Run:
         return dict(zip(sequences, found, strict=True))
 
     def _commit(self, sequence: int) -> Commit | CorruptError | NotFoundError:
-        path = names.commit_path(sequence)
         try:
-            data = self._get(path, records.COMMIT_LIMIT)
+            return reading_twice(lambda: self._read_commit(sequence))
         except (CorruptError, NotFoundError) as error:
             return error
+
+    def _read_commit(self, sequence: int) -> Commit:
+        path = names.commit_path(sequence)
+        data = self._get(path, records.COMMIT_LIMIT)
         try:
             return records.parse_commit(data, sequence)
         except CorruptError as error:
-            return CorruptError(f"{self.where(path)} {error}.")
+            raise CorruptError(f"{self.where(path)} {error}.") from None
         except CheckpointError as error:
             raise CheckpointError(f"{self.where(path)} {error}.") from None
 

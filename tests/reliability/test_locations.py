@@ -52,6 +52,7 @@ def test_every_spelling_of_a_folder_is_one_run(tmp_path, monkeypatch):
     folder = tmp_path / "my run"
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
+    folder.mkdir()
     (tmp_path / "link").symlink_to(folder)
     spellings = [
         "link",
@@ -75,6 +76,41 @@ def test_a_relative_path_outlasts_a_change_of_directory(tmp_path, monkeypatch):
         monkeypatch.chdir("elsewhere")
         save(checkpointer, 1)
     assert (steps(tmp_path / "run"), os.listdir()) == ([1], [])
+
+
+@pytest.mark.parametrize("below", ["", "a/run"])
+def test_a_link_whose_target_is_gone_is_no_new_run(tmp_path, below):
+    disk, link = tmp_path / "disk", tmp_path / "link"
+    disk.mkdir()
+    link.symlink_to("disk")
+    train(link / below, 1)
+    disk.rename(tmp_path / "unmounted")
+    for call in (train, ckptio.load, ckptio.list_checkpoints):
+        with pytest.raises(ckptio.StorageError, match=f"{link} is a link to {disk}, which does not exist"):
+            call(link / below)
+    assert not disk.exists()
+    (tmp_path / "unmounted").rename(disk)
+    assert train(link / below) == 1
+
+
+@pytest.mark.parametrize("pattern", ["commits", "step-00000002-*"])
+def test_a_part_of_the_run_behind_such_a_link_is_neither_a_fresh_start_nor_damage(folder, tmp_path, pattern):
+    train(folder, 1, 2)
+    (part,) = folder.glob(pattern)
+    part.rename(tmp_path / "unmounted")
+    part.symlink_to(tmp_path / "disk")
+    with pytest.raises(ckptio.StorageError, match="is a link to"):
+        train(folder)
+
+
+def test_a_save_does_not_make_the_target_of_a_link_anew(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to(disk)
+    with job(tmp_path / "link/run") as checkpointer:
+        shutil.rmtree(disk)
+        with pytest.raises(ckptio.StorageError, match="is a link to"):
+            save(checkpointer, 1)
+    assert not disk.exists()
 
 
 def test_a_file_is_no_folder(folder):
