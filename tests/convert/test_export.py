@@ -5,7 +5,9 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -20,7 +22,12 @@ import ckptio
 from ckptio.backends.locations import same_server
 from ckptio.backends.posix import PosixBackend
 from ckptio.cli import main
+from ckptio.format.records import digest
 from ckptio.integrations.exports import files
+from ckptio.integrations.exports.export import export as export_checkpoint
+from ckptio.store.catalog import find
+from ckptio.store.checkpoint import Checkpoint
+from ckptio.store.run import Run
 from tests.convert.models import Net, assert_same, every_dtype, save_run, train, wrap
 from tests.support.ranks import Died, outcomes, run
 
@@ -241,13 +248,13 @@ def export_until(words, count, kill):
     def write(*arguments):
         nonlocal count
         original(*arguments)
-        count -= 1
+        count -= ".ckptio-export" not in arguments[1]
         if count <= 0 and kill:
             os._exit(9)
         if count <= 0:
             raise OSError(errno.ENOSPC, "No space left on device")
 
-    PosixBackend._write = staticmethod(write)
+    PosixBackend._write = write
     return export(*words)
 
 
@@ -264,6 +271,76 @@ def test_an_interrupted_export_never_looks_whole(tmp_path, saved, name, count):
     with pytest.raises(ckptio.CheckpointError):
         ckptio.load(tmp_path / "out" / name)
     assert export(*words, "--overwrite") == 0
+    assert not [path for path in contents(tmp_path / "out") if ".ckptio-export" in path]
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(
+    "names", [*((name, name) for name in (*NAMES.values(), "folder")), ("folder", "folder/model.safetensors")]
+)
+@pytest.mark.parametrize("storage", ["disk", "memory", "s3"])
+def test_of_two_exports_at_once_one_is_whole_and_one_is_refused(
+    tmp_path, monkeypatch, request, storage, names, overwrite
+):
+    root = {"disk": f"{tmp_path}/out", "memory": f"memory://{tmp_path}"}.get(storage)
+    root = root or request.getfixturevalue("s3_url")
+    states = [{f"w{at}": torch.full((64,), 10.0 * which + at) for at in range(4)} for which in range(2)]
+    runs = [Run(save_run(tmp_path / f"run{which}", state)) for which, state in enumerate(states)]
+    start, write = threading.Barrier(2), files.Writing.run
+    arrivals, both_there = [], threading.Event()
+
+    def arrive():
+        arrivals.append(1)
+        if len(arrivals) > 1:
+            both_there.set()
+
+    def write_once_the_other_writes_or_is_refused(*arguments):
+        arrive()
+        assert both_there.wait(100)
+        write(*arguments)
+
+    def race(run, name):
+        checkpoint = Checkpoint(run, find(run))
+        start.wait()
+        try:
+            return export_checkpoint(checkpoint, f"{root}/{name}", shard_size=256, overwrite=overwrite)
+        except ckptio.AlreadyExistsError as refusal:
+            assert "Another export is writing" in str(refusal)
+            return None
+        finally:
+            arrive()
+
+    monkeypatch.setattr(files.Writing, "run", write_once_the_other_writes_or_is_refused)
+    with ThreadPoolExecutor(2) as threads:
+        exported = list(threads.map(race, runs, names))
+    (winner,) = [which for which in range(2) if exported[which]]
+    filesystem, path = fsspec.url_to_fs(root, skip_instance_cache=True)
+    assert len(filesystem.find(path)) == len(exported[winner].layout.files)
+    filesystem.get(path, str(tmp_path / "got"), recursive=True)
+    got = tmp_path / "got" / names[winner]
+    assert_same(read(got) if got.suffix else ckptio.load(got), states[winner])
+
+
+def test_exports_of_different_files_share_a_folder(tmp_path, saved, monkeypatch):
+    write, others = files.Writing.run, ["b.pt", "folder/c.pt", "folder"]
+
+    def write_after_another(*arguments):
+        if others:
+            assert export(saved, tmp_path / "out" / others.pop()) == 0
+        write(*arguments)
+
+    monkeypatch.setattr(files.Writing, "run", write_after_another)
+    assert export(saved, tmp_path / "out/a.pt") == 0
+    assert contents(tmp_path / "out") == ["a.pt", "b.pt", "folder/c.pt", "folder/model.safetensors"]
+
+
+def test_the_mark_of_an_export_on_another_machine_is_named_and_stays(tmp_path, saved, capsys):
+    mark = tmp_path / "out" / f".ckptio-export-{digest(b'')[:8]}-{'0' * 12}-999999999-{'0' * 8}-writing"
+    mark.parent.mkdir()
+    mark.touch()
+    assert export(saved, tmp_path / "out", "--overwrite") == 6
+    assert f"If it was killed, delete {mark}" in capsys.readouterr().err
+    assert contents(tmp_path / "out") == [mark.name]
 
 
 def test_credentials_go_only_to_their_own_server():

@@ -1,6 +1,7 @@
 """Choose what to export and where, see that the place is free, and write."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from ckptio.backends.locations import split_file
@@ -9,6 +10,7 @@ from ckptio.format.names import parse_attempt
 from ckptio.format.safetensors import INDEX
 from ckptio.integrations.exports import safetensors, zarr
 from ckptio.integrations.exports.files import Layout, Writing, delete
+from ckptio.integrations.exports.place import Place
 from ckptio.integrations.exports.selection import Selection, only_module
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.run import Run
@@ -43,7 +45,7 @@ def export(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Exported:
     """Without a `format`, the destination's suffix decides, and a folder gets safetensors."""
-    whole_target = Run(destination, storage_options, checkpoint.run.timeout)
+    whole_target = Place(destination, storage_options, checkpoint.run.timeout)
     if any(map(parse_attempt, whole_target.url.split("/"))):
         raise ConfigError(
             f"{whole_target.url} is inside a checkpoint, whose files must not change. Choose another place."
@@ -58,26 +60,32 @@ def export(
     is_file = format == "torch" or implied == "safetensors"
     if is_file and (destination.endswith("/") or name in ("", ".", "..")):
         raise ConfigError(f"{whole_target.url} is a folder. Give a file's name, such as model.pt.")
-    target = Run(folder, storage_options, checkpoint.run.timeout) if is_file else whole_target
+    target = Place(folder, storage_options, checkpoint.run.timeout) if is_file else whole_target
     if key is None and format == "safetensors":
         key = only_module(checkpoint)
     selection = Selection(checkpoint, key and key.rstrip("/"), rank)
 
+    find_old: Callable[[Run], list[list[str]]]
     if format == "safetensors":
         layout = safetensors.lay_out(selection, name if is_file else None, shard_size, untie)
-        old = _file(target, name) if is_file else _weights(target)
+        find_old = partial(_file, name=name) if is_file else _weights
     elif format == "torch":
         from ckptio.integrations.exports import torch_file
 
-        layout, old = torch_file.lay_out(selection, name), _file(target, name)
+        layout, find_old = torch_file.lay_out(selection, name), partial(_file, name=name)
     else:
-        layout, old = zarr.lay_out(selection), zarr.existing(target)
-    if (taken := [path for stage in old for path in stage]) and not overwrite:
-        raise AlreadyExistsError(
-            f"{target.url} already has {listed(map(repr, taken), 3)}. Choose another place, or pass --overwrite."
-        )
-    delete(target, old)
-    Writing(checkpoint, target).run(layout)
+        layout, find_old = zarr.lay_out(selection), zarr.existing
+
+    # A file such as model.safetensors is also a part of what an export to its folder writes or replaces.
+    with target.reserved(name if is_file and not safetensors.is_weights_file(name) else ""):
+        old = find_old(target)
+        if (taken := [path for stage in old for path in stage]) and not overwrite:
+            raise AlreadyExistsError(
+                f"{target.url} already has {listed(map(repr, taken), 3)}. Choose another place, or pass "
+                "--overwrite."
+            )
+        delete(target, old)
+        Writing(checkpoint, target).run(layout)
     return Exported(target.where(name) if is_file else target.url, format, selection.key, layout)
 
 
