@@ -13,6 +13,7 @@ from ckptio.store import attempts
 from ckptio.store.attempts import Contents
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.cleanup import Cleanup, Sweep
+from ckptio.store.lost_commits import refuse_lost_commits
 from ckptio.store.run import Run
 from ckptio.store.stock import Stock
 
@@ -61,6 +62,7 @@ class Leftovers:
     def add_sweeps(self, stock: Stock, cleanup: Cleanup, fenced: Collection[str]) -> None:
         """Complete a plan that says which checkpoints are kept."""
         run = self._run
+        refuse_lost_commits(run, stock.listing)
         expired = {commit.attempt for commit in cleanup.expired}
         needed = self._needed({commit.attempt: commit for commit, _ in cleanup.kept})
         sweeps = list(self._candidates(stock, cleanup, needed, fenced))

@@ -18,6 +18,7 @@ from ckptio.errors import (
 )
 from ckptio.format import names
 from ckptio.log import log
+from ckptio.store.lost_commits import refuse_lost_commits
 from ckptio.store.run import Run
 from ckptio.store.stock import Listing
 from ckptio.tensors.ranks import World
@@ -87,7 +88,7 @@ def start(
     inherited, marked, may_use_agent = world.main.round(WHAT, arrive, look)
     address = protocol.address_of(run.url, world.job, world.node)
 
-    def lead() -> None:
+    def check_and_lead() -> None:
         if marked and world.rank:
             _check_shared(run, world)
         if leads and may_use_agent and agent_options is not None:
@@ -109,7 +110,7 @@ def start(
             clients.append(Client(address, world.rank, run.timeout, world.main.raise_alarm))
 
     try:
-        world.main.barrier(WHAT, lead)
+        world.main.barrier(WHAT, check_and_lead)
         world.main.barrier(WHAT, lambda: None if leads else follow())
     except BaseException:
         for client in clients:
@@ -136,18 +137,16 @@ def _check_shared(run: Run, world: World) -> None:
 
 
 def _refuse_stray_checkpoints(run: Run) -> None:
-    """A step's folder that was copied here without its commit must not pass for a new run, and be swept."""
-    top = {item.name for item in run.items()}
-    if not any(map(names.parse_attempt, top)):
+    """Step folders that were copied here without their commits must not pass for a new run, and be swept."""
+    if not any(names.parse_attempt(item.name) for item in run.items()):
         return
-    found = Listing.of(run)
-    for folder, attempt in found.attempts.items():
-        foreign = names.COMMITS not in top and attempt.job not in found.jobs
-        if folder in found.held or (foreign and any(item.name == names.INDEX for item in run.items(folder))):
-            raise CorruptError(
-                f"{run.where(folder)} has no commit in {run.where(names.COMMITS)}. Copy checkpoints with "
-                "`ckptio cp`, and let it finish. To start a new run here, delete that folder."
-            )
+    listing = Listing.of(run)
+    if copying := sorted(listing.attempts.keys() & listing.held):
+        raise CorruptError(
+            f"{run.where(copying[0])} has no commit in {run.where(names.COMMITS)}. Let `ckptio cp` finish, or "
+            "run it again. To start a new run here, delete that folder."
+        )
+    refuse_lost_commits(run, listing)
 
 
 def _why_no_agent(run: Run, options: Mapping[str, Any]) -> str | None:

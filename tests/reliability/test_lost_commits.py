@@ -1,0 +1,50 @@
+"""A run without `commits/` is no new run, unless its job never got as far as a commit."""
+
+import os
+import shutil
+
+import pytest
+
+import ckptio
+from ckptio.store.policy import Policy
+from ckptio.store.retention import apply_cleanup, plan_cleanup
+from ckptio.store.run import Run
+from tests.reliability.runs import assert_tidy, contents, job, save, steps, train
+from tests.support.ranks import Died, outcomes
+
+
+def assert_refused(copy):
+    before = contents(copy)
+    with pytest.raises(ckptio.CorruptError, match="has no commit for step-"):
+        train(copy, 100, keep_last=1)
+    for force in (False, True):
+        with pytest.raises(ckptio.CorruptError, match="has no commit for step-"):
+            apply_cleanup(Run(copy), plan_cleanup(Run(copy), Policy(), force))
+    assert contents(copy) == before
+
+
+@pytest.mark.parametrize("left_out", [["commits"], ["0*.json"], ["commits", "jobs"], ["0*.json", "jobs"]])
+@pytest.mark.parametrize("keep_last", [None])
+def test_a_copy_of_a_running_job(folder, tmp_path, left_out, keep_last):
+    copy = tmp_path / "copy"
+    with job(folder, keep_last=keep_last) as checkpointer:
+        save(checkpointer, 1, 2, 3)
+        shutil.copytree(folder, copy, ignore=shutil.ignore_patterns(*left_out))
+    assert_refused(copy)
+    shutil.copytree(folder / "commits", copy / "commits", dirs_exist_ok=True)
+    assert train(copy) == 3
+
+
+def die_at_the_commit(url):
+    create = Run.create
+    Run.create = lambda run, path, data: os._exit(9) if "commits/" in path else create(run, path, data)
+    train(url, 1)
+
+
+def test_a_job_that_keeps_crashing_just_before_its_first_commit_starts_again(url):
+    for _ in range(2):
+        assert outcomes(1, die_at_the_commit, url) == [Died(9)]
+    assert not plan_cleanup(Run(url), Policy())
+    assert train(url, 1) == 0
+    assert steps(url) == [1]
+    assert_tidy(url)
