@@ -17,6 +17,7 @@ from ckptio.agent import protocol as p
 from ckptio.agent import signals
 from ckptio.errors import ConfigError, CoordinationError, StorageError
 from ckptio.log import log
+from ckptio.store.manifests import Published
 
 _clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
 
@@ -96,8 +97,8 @@ class Client:
         except OSError as error:
             raise CoordinationError(self._loss or self._agent_died()) from error
 
-    def written(self, number: int) -> str:
-        """Wait until the node's part of a save is durable. Returns its manifest's digest."""
+    def written(self, number: int) -> Published:
+        """Wait until the node's part of a save is durable."""
         with self._changed:
             # The agent's own deadline gives the better message, so it gets a moment longer.
             if not self._changed.wait_for(lambda: number in self._written or self._loss, self._timeout + 3):
@@ -111,7 +112,8 @@ class Client:
             raise CoordinationError(self._loss)
         if written.error:
             raise errors.rebuild(*written.error)
-        return written.digest
+        assert written.manifest is not None
+        return written.manifest
 
     def leave(self, finished: bool) -> None:
         """After a finished run the agent exits, and the rank that started it waits for that."""

@@ -15,6 +15,7 @@ from ckptio.backends.fsspec_settings import FsspecSettings
 from ckptio.format.names import Attempt
 from ckptio.format.records import digest
 from ckptio.store.commit import Draft, Lineage
+from ckptio.store.manifests import Published
 from ckptio.store.write import Cargo
 
 
@@ -85,7 +86,7 @@ class Written(_Message):
     """The node's manifest is published, or the save has failed."""
 
     number: int
-    digest: str
+    manifest: Published | None
     error: tuple[str, str] | None = None
 
 

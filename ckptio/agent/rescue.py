@@ -8,10 +8,13 @@ from contextlib import suppress
 from ckptio.agent.protocol import Setup
 from ckptio.agent.saves import Save
 from ckptio.errors import CheckpointError, CoordinationError, listed
-from ckptio.store.commit import commit, published_manifests
+from ckptio.store.commit import commit_nodes, published_manifests
+from ckptio.store.manifests import read_published
 from ckptio.store.run import Run
+from ckptio.store.threads import in_parallel
 
 _OFFER = "offer"
+_DIVERGED = "diverged"
 _PATIENCE_WHEN_HURRIED = 5.0
 
 _Offers = dict[int, set[int]]
@@ -26,6 +29,10 @@ def _lacking(save: Save, offers: _Offers) -> bool:
     return any(save.attempt.number not in numbers for numbers in offers.values())
 
 
+def _diverged_mark(save: Save) -> str:
+    return f"{_DIVERGED}-{save.attempt.number}"
+
+
 class Rescue:
     """Every node offers the saves that it holds whole. Node 0 commits those that all have written."""
 
@@ -38,13 +45,16 @@ class Rescue:
         setup = self._setup
         try:
             self._offers()
+            self._mark_diverged(saves)
             self._offer(saves)
+            if len(saves) > 1 and not saves[-2].durable:
+                self._keep_if_last_finite(saves[-2], saves[-1])
             for save in saves:
                 if save.durable:
                     self._finish(save)
             if not all(save.durable for save in saves):
                 # Only with every offer in hand do all nodes come to the same snapshot.
-                offers = self._await(lambda offers: len(offers) == setup.nodes - 1)
+                offers = self._await_all_offers()
                 for save in reversed(saves):
                     if not _lacking(save, offers) and (save.durable or self._finish(save)):
                         break
@@ -53,11 +63,29 @@ class Rescue:
         except Exception:
             if setup.node:  # Or node 0 would wait the full timeout for the rest.
                 with suppress(CheckpointError):
-                    self._offer([save for save in saves if save.digest])
+                    self._offer([save for save in saves if save.manifest])
             raise
         finally:
             if setup.node == 0:
                 self._run.unmark(setup.job)
+
+    def _mark_diverged(self, saves: Sequence[Save]) -> None:
+        """Before the offer, so that whoever has all offers also sees these marks. One save leaves no choice."""
+        if len(saves) > 1:
+            for save in filter(Save.has_diverged, saves):
+                self._run.mark(self._setup.job, _diverged_mark(save))
+
+    def _keep_if_last_finite(self, snapshot: Save, later: Save) -> None:
+        """Finish a snapshot if the save after it has diverged. It comes first, since a job commits in order."""
+        if later.durable and not _lacking(later, self._offers()):
+            later.write(self._run, self._setup.node)  # That need not wait for the other nodes.
+        try:
+            self._await_all_offers()
+        except CoordinationError:
+            return  # The snapshot is lost with that node, which may still have written its part of `later`.
+        marks = self._run.marks(self._setup.job)
+        if _diverged_mark(later) in marks and _diverged_mark(snapshot) not in marks:
+            self._finish(snapshot)
 
     def _offer(self, saves: Sequence[Save]) -> None:
         """A later offer takes back what it leaves out."""
@@ -81,9 +109,15 @@ class Rescue:
             return True
         if _lacking(save, self._await(lambda offers: _lacking(save, offers) or whole())):
             return False
-        commit(
-            self._run, save.draft, [manifests[node] for node in sorted(manifests)], save.lineage, rescued=True
+        run, attempt = self._run, str(save.attempt)
+        nodes = in_parallel(
+            lambda node: read_published(run, attempt, node, manifests[node]),
+            sorted(manifests),
+            run.backend.threads,
+            run.timeout,
+            f"Reading {run.where(attempt)}",
         )
+        commit_nodes(run, save.draft, nodes, save.lineage, rescued=True)
         return True
 
     def _offers(self) -> _Offers:
@@ -96,6 +130,9 @@ class Rescue:
             offers.setdefault(node, set(numbers)).intersection_update(numbers)
         offers.pop(self._setup.node, None)
         return offers
+
+    def _await_all_offers(self) -> _Offers:
+        return self._await(lambda offers: len(offers) == self._setup.nodes - 1)
 
     def _await(self, ready: Callable[[_Offers], bool]) -> _Offers:
         """A node that has made an offer is alive and gets the full timeout; a silent one is given up sooner."""

@@ -9,7 +9,8 @@ from ckptio.agent.buffers import mapped
 from ckptio.errors import CoordinationError
 from ckptio.format.names import Attempt
 from ckptio.store.commit import Draft, Lineage
-from ckptio.store.manifests import publish_manifest
+from ckptio.store.divergence import has_diverged
+from ckptio.store.manifests import Published, publish_node
 from ckptio.store.run import Run
 from ckptio.store.write import Cargo, Lendable, write_sections
 
@@ -62,19 +63,25 @@ class Save:
     loads: dict[int, tuple[Cargo, Arrival]] = field(default_factory=dict)
     draft: Draft | None = None
     lineage: Lineage = field(default_factory=Lineage)
-    digest: str | None = None
-    """Of the node's manifest, once that is published."""
+    manifest: Published | None = None
+    """The node's, once it has been written."""
     _lendable: Lendable = field(default_factory=dict)
     _writing: threading.Lock = field(default_factory=threading.Lock)
 
-    def write(self, run: Run, node: int) -> str:
+    def write(self, run: Run, node: int) -> Published:
         """A rescue may ask while the write is under way, and then waits for it."""
         with self._writing:
-            if self.digest is None:
+            if self.manifest is None:
                 loads = [self.loads[rank] for rank in sorted(self.loads)]
                 sections = write_sections(run, str(self.attempt), loads, self._lendable)
-                self.digest = publish_manifest(run, str(self.attempt), node, sections)
-            return self.digest
+                self.manifest = publish_node(run, str(self.attempt), node, sections)
+            return self.manifest
+
+    def has_diverged(self) -> bool:
+        """For a save that is whole on this node, and need not have been written."""
+        return any(
+            has_diverged(cargo.trained, arrival.staged.memory) for cargo, arrival in self.loads.values()
+        )
 
     def cut_off(self, reason: str) -> None:
         for _, arrival in self.loads.values():

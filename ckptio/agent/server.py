@@ -86,7 +86,7 @@ class Agent:
         with self._changed:
             dropped = self._saves.pop(number, None)
             self._queue = deque(save for save in self._queue if save.attempt.number != number)
-        self._tell(p.Written(number, "", error))
+        self._tell(p.Written(number, None, error))
         if dropped:
             dropped.cut_off(error[1])
 

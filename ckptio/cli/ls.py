@@ -11,7 +11,7 @@ from ckptio.errors import listed
 from ckptio.format.records import Commit
 from ckptio.log import format_size, log
 from ckptio.store.leftovers import Unfinished, unfinished
-from ckptio.store.policy import line
+from ckptio.store.policy import line, resume_order
 
 _METRIC_COLUMNS = 4
 
@@ -52,8 +52,8 @@ def ls(
     everything = list(stock.commits.values())
     commits = [commit for commit in everything if stock.is_present(commit)]
     descent = {commit.sequence for commit in line(everything)}
-    resumable = [commit.sequence for commit in commits if commit.sequence in descent and config.autoresume]
-    taken = resumable[-1] if resumable else None
+    resumable = [commit.sequence for commit in resume_order(everything) if stock.is_present(commit)]
+    taken = resumable[0] if resumable and config.autoresume else None
     if gone := [commit.step for commit in everything if not stock.is_present(commit)]:
         log.warning("Left out, since a folder of theirs is gone: step %s.", listed(gone))
     if as_json:
@@ -89,6 +89,7 @@ def commit_json(commit: Commit) -> dict[str, Any]:
         "elapsed": commit.elapsed,
         "rescued": commit.rescued,
         "imported": commit.imported,
+        "diverged": commit.diverged,
         "attempt": commit.attempt,
         "needs": commit.needs,
     }
@@ -106,6 +107,7 @@ def _print_commits(commits: list[Commit], descent: set[int], taken: int | None) 
         abandoned = commit.sequence not in descent
         more = len(commit.metrics.keys() - metrics)
         notes = ["abandoned"] * abandoned + ["rescued"] * commit.rescued + ["imported"] * commit.imported
+        notes += ["diverged (NaN or inf)"] * commit.diverged
         notes += [counted(more, "more metric")] * bool(more)
         cells = [
             "*" * (commit.sequence == taken),

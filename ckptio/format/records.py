@@ -52,6 +52,8 @@ class Commit(Struct, kw_only=True, omit_defaults=True, frozen=True):
     needs: list[str] = []
     rescued: bool = False
     imported: bool = False
+    diverged: bool = False
+    """A trained parameter holds NaN or infinity, and did not when training began."""
 
 
 class Copy(Struct, omit_defaults=True, gc=False):
@@ -112,6 +114,8 @@ class Section(Struct, omit_defaults=True):
     values: dict[str, Raw]
     damaged: list[str] = []
     """Files of earlier attempts that the save found damaged, and so does not share."""
+    diverged: bool = False
+    """As in the commit, for this rank's pieces. It tells an agent that commits for a dead job."""
 
 
 class Manifest(Struct):

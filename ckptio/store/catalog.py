@@ -32,6 +32,8 @@ class CheckpointInfo:
     metrics: Mapping[str, float] = field(default_factory=dict)
     source: str = "storage"
     """Where the data is or came from: `storage`, `memory`, or `memory and storage`."""
+    diverged: bool = False
+    """Whether a trained parameter had turned NaN or infinite. A snapshot is checked later, and says False."""
 
     @property
     def rate(self) -> float:
@@ -50,6 +52,7 @@ class CheckpointInfo:
             blocked=commit.blocked,
             elapsed=commit.elapsed,
             metrics={name: float(value) for name, value in commit.metrics.items()},
+            diverged=commit.diverged,
         )
 
 
@@ -85,8 +88,29 @@ def candidates(run: Run, sequences: list[int], step: int | None = None) -> Itera
     """The commits to try, best first, and the damaged ones met on the way.
 
     Without `step` these are the newest and its ancestors; a line that a rollback abandoned is not among
-    them. With `step` they are the commits of that step, on any line.
+    them. With `step` they are the commits of that step, on any line. Those that have diverged come last.
     """
+    diverged: list[Commit] = []
+    for commit in _newest_first(run, sequences, step):
+        if isinstance(commit, Commit) and commit.diverged:
+            diverged.append(commit)
+            continue
+        if isinstance(commit, Commit) and diverged:
+            log.warning(
+                "Taking step %d of %s, from before training diverged: the later checkpoints of step %s hold NaN "
+                "or infinity in trained parameters.",
+                *(commit.step, run.url, listed(later.step for later in reversed(diverged))),
+            )
+        yield commit
+    for commit in diverged:
+        log.warning(
+            "Taking step %d of %s, though it holds NaN or infinity in trained parameters.%s",
+            *(commit.step, run.url, " No usable checkpoint is from before that." if step is None else ""),
+        )
+        yield commit
+
+
+def _newest_first(run: Run, sequences: list[int], step: int | None) -> Iterator[Commit | CorruptError]:
     abandoned: set[int] = set()
     steps = set()
     damaged = False

@@ -13,6 +13,7 @@ from ckptio.format import names, records
 from ckptio.format.records import Commit
 from ckptio.store import attempts
 from ckptio.store.completion import complete
+from ckptio.store.manifests import Published
 from ckptio.store.placement import Placement, Seam
 from ckptio.store.run import Run
 
@@ -43,10 +44,20 @@ class Draft(Struct):
     imported: bool = False
     plain: bool = True
     seams: list[Seam] = []
+    diverged: bool = False
+    """Known only once the nodes have written."""
 
     def follow(self, placement: Placement) -> None:
         """Take over what rank 0's placement leaves to the commit."""
         self.plain, self.seams = placement.plain, placement.seams
+
+
+def commit_nodes(
+    run: Run, draft: Draft, nodes: Sequence[Published], lineage: Lineage, rescued: bool = False
+) -> Commit:
+    """`commit`, with the mark of a diverged save if any node has found it so."""
+    draft = replace(draft, diverged=any(node.diverged for node in nodes))
+    return commit(run, draft, [node.digest for node in nodes], lineage, rescued)
 
 
 def commit(
@@ -73,6 +84,7 @@ def commit(
         metrics={name: _metric(value) for name, value in draft.metrics.items()},
         rescued=rescued,
         imported=draft.imported,
+        diverged=draft.diverged,
     )
     if not draft.plain:
         record = complete(run, record, draft.seams)

@@ -1,12 +1,39 @@
-"""Publish a node's manifest."""
+"""Publish a node's manifest, and tell the commit of it."""
 
 from collections.abc import Sequence
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from ckptio.errors import AlreadyExistsError
 from ckptio.format import names, records
 from ckptio.store.run import Run
+
+
+class Published(Struct, array_like=True):
+    """What a commit needs to know of a node's manifest."""
+
+    digest: str
+    diverged: bool
+
+
+class _Section(Struct):
+    diverged: bool = False
+
+
+class _Manifest(Struct):
+    sections: list[_Section]
+
+
+def publish_node(run: Run, attempt: str, node: int, sections: Sequence[bytes]) -> Published:
+    """`publish_manifest`, for a save whose parameters were checked."""
+    diverged = any(records.decode(section, _Section).diverged for section in sections)
+    return Published(publish_manifest(run, attempt, node, sections), diverged)
+
+
+def read_published(run: Run, attempt: str, node: int, digest: str) -> Published:
+    """What `publish_node` gave on a node that can no longer be asked."""
+    data = run.get(names.manifest_path(attempt, node, digest), records.METADATA_LIMIT)
+    return Published(digest, any(section.diverged for section in records.decode(data, _Manifest).sections))
 
 
 def publish_manifest(run: Run, attempt: str, node: int, sections: Sequence[bytes]) -> str:

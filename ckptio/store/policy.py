@@ -19,7 +19,10 @@ class Best(NamedTuple):
 
 @dataclass(frozen=True)
 class Policy:
-    """A checkpoint stays if any rule keeps it. The newest always stays, and with no rule all do."""
+    """A checkpoint stays if any rule keeps it, and with no rule all do.
+
+    The newest always stays, and so does the newest that has not diverged.
+    """
 
     last: int | None = None
     every: int | None = None
@@ -45,6 +48,11 @@ def line(commits: Sequence[Commit]) -> list[Commit]:
     """The newest commit and those that it descends from."""
     abandoned = set(commits[-1].abandoned) if commits else set()
     return [commit for commit in commits[:-1] if commit.sequence not in abandoned] + list(commits[-1:])
+
+
+def resume_order(commits: Sequence[Commit]) -> list[Commit]:
+    """The newest commit's line as a resume tries it: newest first, but those that have diverged last."""
+    return sorted(line(commits), key=lambda commit: (commit.diverged, -commit.sequence))
 
 
 def abandoning(parent: int, abandoned: Iterable[int]) -> tuple[int, ...]:
@@ -79,13 +87,16 @@ def unranked(commits: Sequence[Commit], policy: Policy) -> str | None:
 
 def _rules(commits: Sequence[Commit], policy: Policy) -> Iterator[tuple[str, Sequence[Commit]]]:
     newest, own = commits[-1], line(commits)
+    finite = [commit for commit in own if not commit.diverged]
     yield "the newest", [newest]
+    yield "the last before training diverged", finite[-1:]
     if policy.keeps_all:
         yield "no rule is set", commits
     if policy.last:
         yield "keep_last", own[-policy.last :]
     # A rollback must neither cost the new line a checkpoint, nor take a milestone or the best model away.
-    for among in (own, commits):
+    # Nor must a diverged checkpoint, whose metrics may have been measured before its last step.
+    for among in (own, commits, finite):
         if policy.every:
             yield "keep_every", _milestones(among, policy.every)
         if policy.best:

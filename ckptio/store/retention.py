@@ -105,6 +105,18 @@ class Planner:
         reasons = {s: "newer than the last good one" for s in stock.commits if s > good.sequence}
         for among in (commits, present):
             reasons |= keep([commit for commit in among if commit.sequence <= good.sequence], cleanup.policy)
+        if good.diverged and not self._job:
+            reasons = self._fallbacks(stock, cleanup, held) | reasons
+        return reasons
+
+    def _fallbacks(self, stock: Stock, cleanup: Cleanup, held: Collection[int]) -> dict[int, str]:
+        """The checkpoints from before training diverged, back to the first that is good."""
+        reasons = {}
+        for commit in reversed(line(list(stock.commits.values()))):
+            if not commit.diverged and stock.is_present(commit):
+                reasons[commit.sequence] = "the last good one before training diverged"
+                if commit.sequence in held or self._is_good(commit, cleanup):
+                    break
         return reasons
 
     def _is_good(self, commit: Commit, cleanup: Cleanup) -> bool:

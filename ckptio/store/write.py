@@ -11,6 +11,7 @@ from msgspec import Raw, Struct
 from ckptio.format import records
 from ckptio.format.records import File, Pieces, Section
 from ckptio.store.commit import Lineage
+from ckptio.store.divergence import Scanned, Span
 from ckptio.store.files import FileWriter, Source
 from ckptio.store.incremental import Increment, find_base
 from ckptio.store.placement import Placement
@@ -30,6 +31,8 @@ class Cargo(Struct):
     values: dict[str, bytes]
     lineage: Lineage = Lineage()
     """An incremental save builds on its newest commit."""
+    trained: list[Span] = []
+    """Where the stream has the parameters that must be finite."""
 
 
 class _AsPlaced:
@@ -75,20 +78,22 @@ def write_sections(
     lineage = max((cargo.lineage for cargo, _ in loads), key=lambda found: found.head)
     incremental = any(cargo.placement.incremental for cargo, _ in loads)
     base = find_base(run, lineage.head, lineage.abandoned) if incremental else None
+    sources = [Scanned(source, cargo.trained) for cargo, source in loads]
     jobs = [
         Increment(writer, cargo.rank, cargo.placement, source, base)
         if cargo.placement.incremental
         else _AsPlaced(writer, cargo.placement, source)
-        for cargo, source in loads
+        for (cargo, _), source in zip(loads, sources, strict=True)
     ]
     writer.each(call, [task for job in jobs for task in job.tasks()])
     writer.each(call, [task for job in jobs for task in job.later_tasks()])
 
     sections = []
-    for (cargo, _), job in zip(loads, jobs, strict=True):
+    for (cargo, _), source, job in zip(loads, sources, jobs, strict=True):
         files, pieces = job.result()
         values = {name: Raw(value) for name, value in cargo.values.items()}
-        sections.append(records.encode(Section(cargo.rank, files, pieces, values, job.damaged)))
+        section = Section(cargo.rank, files, pieces, values, job.damaged, source.diverged)
+        sections.append(records.encode(section))
         if lendable is not None and isinstance(job, Increment):
             lendable[cargo.rank] = job.ranges
     return sections

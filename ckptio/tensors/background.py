@@ -2,8 +2,10 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,9 +18,12 @@ from ckptio.agent.buffers import spare_memory
 from ckptio.agent.client import Client
 from ckptio.errors import CheckpointError, CoordinationError
 from ckptio.log import format_size, log
+from ckptio.store.divergence import Span, has_diverged
+from ckptio.store.manifests import Published
 from ckptio.store.write import Cargo
-from ckptio.tensors.commits import Commits, Pending
+from ckptio.tensors.commits import Commits, Pending, SaveFuture
 from ckptio.tensors.copy_on_write import Marks
+from ckptio.tensors.divergence import Finding, SnapshotGuard
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.late import LateCopy
 from ckptio.tensors.ranks import World
@@ -37,6 +42,7 @@ class Background:
         self._world, self._commits = world, commits
         self._staging = Staging(len(world.neighbours), world.timeout)
         self._copier, self._courier = Worker("ckptio-copier"), Worker("ckptio-courier")
+        self._snapshots = SnapshotGuard(world, self._persist)
         self._held: dict[int, Pending] = {}
         """The last save in each buffer."""
         self._latest: Pending | None = None
@@ -60,9 +66,10 @@ class Background:
         self._copier.submit(work)
 
     def pause(self) -> None:
-        """Return once no thread is writing to a buffer."""
+        """Return once no thread of this process is writing to a buffer, or checking one."""
         self._stop_preparing.set()
         self._await_copier()
+        self._snapshots.drain()
 
     def _await_copier(self) -> None:
         """Finish the late copy, and leave the state as if there had been none."""
@@ -92,7 +99,11 @@ class Background:
                     )
             return slots
 
-        self.slots = world.main.round(what, lambda: (size, self._staging.size, spare_memory()), decide)
+        slots = world.main.round(what, lambda: (size, self._staging.size, spare_memory()), decide)
+        if slots < self.slots and self._snapshots.finite:  # Its buffer may be the one to go.
+            self._persist(self._snapshots.finite)
+            self._snapshots.finite = None
+        self.slots = slots
         if self.slots < len(self._staging.buffers):
             self.drain()
             for slot in range(self.slots, len(self._staging.buffers)):
@@ -111,6 +122,16 @@ class Background:
                 if slot not in self._held or self._held[slot].future.done():
                     return slot
             wait([self._held[slots[0]].future])
+
+    def would_overwrite_finite_snapshot(self) -> bool:
+        """That happens with one buffer, or while the other is being written out."""
+        snapshot = self._snapshots.finite
+        return snapshot is not None and self._held.get(self.free_slot()) is snapshot
+
+    def check_before_overwriting(self, what: str, stream: Stream, trained: Sequence[Span]) -> None:
+        """If the state has diverged, commit the snapshot, and wait for a buffer."""
+        self._snapshots.check_before(what, stream, trained)
+        self.free_slot()
 
     def save(self, save: Pending, cargo: Cargo, stream: Stream, flat: Flat) -> None:
         slot = self.free_slot()
@@ -138,7 +159,20 @@ class Background:
             elif not save.durable:
                 self._commits.snapshot_taken(save)
 
-        def written() -> str:
+        def scan() -> Finding:
+            staged.wait()
+            if failures:
+                return Finding.NOTHING
+            diverged = has_diverged(cargo.trained, self._staging.buffers[slot].memory)
+            return Finding.DIVERGED if diverged else Finding.FINITE
+
+        def commit_if_durable() -> None:
+            if save.durable:
+                self._courier.submit(
+                    partial(self._commits.conclude, save, written, partial(self._settle, save))
+                )
+
+        def written() -> Published:
             staged.wait()
             if failures:
                 self._settle(save, failures[0])  # The node's other ranks are waiting for this one.
@@ -157,10 +191,11 @@ class Background:
         finally:
             # The other ranks count on this save, so it runs its course even if the copy was interrupted.
             save.blocked = max(time.time() - save.started, 0)
-            if save.durable:
-                self._courier.submit(
-                    partial(self._commits.conclude, save, written, partial(self._settle, save))
-                )
+            # The agent checks what it writes. The ranks check only to learn which snapshot to keep.
+            if self._snapshots.finite or (save.has_trained and not save.durable):
+                self._snapshots.check_behind(save, scan, then=commit_if_durable)
+            else:
+                commit_if_durable()
             if late:
                 self._late = late
                 self._guard(flat.optimizers)
@@ -205,23 +240,32 @@ class Background:
     def turn_back(self, step: int | None) -> None:
         """Before a resume: commit the newest snapshot if that is the one wanted, and forget the others."""
         self.drain()
-        latest, self._latest = self._latest, None
+        latest = self._latest
         if latest is None:
             return
         if not latest.durable and step in (None, latest.attempt.step) and not self.client.problem():
-            number = latest.attempt.number
-            save = Pending(latest.attempt, True, latest.size, latest.metrics, latest.started, latest.draft)
-
-            def written() -> str:
-                self.client.send(p.Persist(number))
-                return self.client.written(number)
-
-            self._commits.conclude(save, written, partial(self._settle, save))
+            self._persist(latest)
+            self._courier.drain()
+        self._latest = self._snapshots.finite = None
         self._settle(latest, None)
+
+    def _persist(self, snapshot: Pending) -> None:
+        """Commit a snapshot after all. Its buffer is taken until that is done."""
+        save, number = replace(snapshot, durable=True, future=SaveFuture()), snapshot.attempt.number
+        self._held = {slot: save if held is snapshot else held for slot, held in self._held.items()}
+        if self._latest is snapshot:
+            self._latest = save
+
+        def written() -> Published:
+            self.client.send(p.Persist(number))
+            return self.client.written(number)
+
+        self._courier.submit(partial(self._commits.conclude, save, written, partial(self._settle, save)))
 
     def drain(self) -> None:
         if self._held:
             self._await_copier()
+        self._snapshots.drain()
         self._courier.drain()
 
     def close(self, finished: bool, wait: bool) -> None:
@@ -230,6 +274,7 @@ class Background:
             hook.remove()
         self._copier.stop(True)
         self._marks.remove()
+        self._snapshots.close(wait)
         self._courier.stop(wait)
         self.client.leave(finished)
         self._staging.keep(0, discard=finished)

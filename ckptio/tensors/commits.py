@@ -13,8 +13,9 @@ from ckptio.format.names import Attempt
 from ckptio.format.records import Commit
 from ckptio.log import format_size, log
 from ckptio.store.catalog import CheckpointInfo, survey
-from ckptio.store.commit import Draft, Lineage, blaming_rivals, commit
+from ckptio.store.commit import Draft, Lineage, blaming_rivals, commit_nodes
 from ckptio.store.janitor import Janitor
+from ckptio.store.manifests import Published
 from ckptio.store.policy import Policy, abandoning_steps
 from ckptio.store.run import Run
 from ckptio.tensors.ranks import World
@@ -53,7 +54,17 @@ class Pending:
     draft: Draft | None
     """On rank 0."""
     blocked: float = 0.0
+    has_trained: bool = False
+    """Whether any rank has parameters to check for NaN."""
     future: SaveFuture = field(default_factory=SaveFuture)
+
+
+def warn_of_divergence(step: int) -> None:
+    log.warning(
+        "Training has diverged: at step %d, a trained parameter holds NaN or infinity. The last checkpoint or "
+        "snapshot from before that is kept, if there is one, and resume() takes it.",
+        step,
+    )
 
 
 class Commits:
@@ -94,24 +105,29 @@ class Commits:
             self._tidy(Janitor.look)
 
     def conclude(
-        self, save: Pending, written: Callable[[], str], settle: Callable[[Exception | None], None]
+        self, save: Pending, written: Callable[[], Published], settle: Callable[[Exception | None], None]
     ) -> None:
-        """`written` gives the digest of this rank's node's manifest. `settle` is told the outcome first."""
+        """`written` waits for this rank's node's manifest. `settle` is told the outcome first."""
         world, committing = self._world, False
         blaming = blaming_rivals(self._run, save.attempt, self.lineage, save.started)
 
-        def decide(digests: list[str]) -> Commit:
+        def decide(manifests: list[Published]) -> Commit:
             nonlocal committing
             assert save.draft is not None
             if self._looking:  # A commit proves dead only what the janitor had seen before it.
                 self._looking = False
                 self.drain()
             committing, save.draft.blocked = True, save.blocked
-            return commit(self._run, save.draft, [digests[ranks[0]] for ranks in world.nodes], self.lineage)
+            nodes = [manifests[ranks[0]] for ranks in world.nodes]
+            return commit_nodes(self._run, save.draft, nodes, self.lineage)
 
         try:
             record = self.channel.round(
-                f"the commit of step {save.attempt.step}", blaming(written), blaming(decide), str, Commit
+                f"the commit of step {save.attempt.step}",
+                blaming(written),
+                blaming(decide),
+                Published,
+                Commit,
             )
         except Exception as error:
             settle(error)
@@ -136,6 +152,8 @@ class Commits:
                     format_size(info.rate),
                 ),
             )
+            if record.diverged:
+                warn_of_divergence(record.step)
         if self._janitor:
             self._janitor.renew_marks()
         self._tidy(lambda janitor: janitor.prune(self._policy, record))

@@ -13,12 +13,13 @@ from ckptio.format.records import Entry
 from ckptio.log import log
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Draft
-from ckptio.store.manifests import publish_manifest
+from ckptio.store.manifests import Published, publish_node
 from ckptio.store.run import Run
 from ckptio.store.write import Cargo, write_sections
 from ckptio.store.writers import Writer
 from ckptio.tensors.background import Background
 from ckptio.tensors.commits import Commits, Failure, Pending
+from ckptio.tensors.divergence import SpanFinder
 from ckptio.tensors.flatten import Flat, collector_paused
 from ckptio.tensors.plan import Assignment, Form, agree_on_plan
 from ckptio.tensors.ranks import World
@@ -34,6 +35,10 @@ class Ticket(Struct, array_like=True):
     proofs: dict[str, bytes]
     entries: list[tuple[list[str | int], str, str]]
     """Each entry's path and kind, and the digest of its plain values."""
+    has_trained: bool = False
+    """Whether it has parameters to check for NaN."""
+    overwrites_snapshot: bool = False
+    """Whether its only free buffer holds the newest snapshot, and that is finite."""
 
 
 class Verdict(Struct, array_like=True):
@@ -42,13 +47,17 @@ class Verdict(Struct, array_like=True):
     replan: bool
     keepers: dict[str, list[int]]
     """For each entry, the ranks that store its plain values: one for each different value."""
+    has_trained: bool
+    overwrites_snapshot: bool
+    """On any rank."""
 
 
 class Saver:
     def __init__(
         self, run: Run, world: World, writer: Writer, commits: Commits, background: Background | None
     ) -> None:
-        self._run, self._world, self._writer = run, world, writer
+        self._run, self._world = run, world
+        self._finder = SpanFinder(writer)
         self.commits, self.background = commits, background
         self._node = world.channel(f"node{world.node}", world.neighbours)
         self._assignment: Assignment | None = None
@@ -111,6 +120,8 @@ class Saver:
                 planned is None,
                 planned.proofs(flat) if planned else {},
                 [(path, kind, records.digest(flat.values[entry_name(path)])) for path, kind in flat.entries],
+                has_trained=bool(flat.trained),
+                overwrites_snapshot=bool(background and background.would_overwrite_finite_snapshot()),
             )
 
         def decide(tickets: list[Ticket]) -> Verdict:
@@ -129,7 +140,7 @@ class Saver:
             plan = agree_on_plan(world.main, what, flat, form)
 
             def assign() -> None:
-                assigned.append(Assignment(plan, form, world.rank, self._writer))
+                assigned.append(Assignment(plan, form, world.rank, self._finder.place))
 
             assigned: list[Assignment] = []
             world.main.barrier(what, assign)
@@ -137,11 +148,15 @@ class Saver:
         assignment = self._assignment
         if background and refit and not self._agent_failed:
             background.fit(what, assignment.size)
+        stream, trained = assignment.stream(flat), self._finder.spans(flat.trained)
+        if background and verdict.overwrites_snapshot and self.keeps_snapshots:
+            background.check_before_overwriting(what, stream, trained)
 
         self._number += 1
         save = Pending(
             Attempt(step, world.job, self._number), durable, assignment.total, figures, started, None
         )
+        save.has_trained = verdict.has_trained
         if world.rank == 0:
             index = {"nodes": world.nodes, "entries": entries, "tensors": Raw(assignment.encoded_table)}
             save.draft = Draft(
@@ -149,8 +164,8 @@ class Saver:
             )
             save.draft.follow(assignment.placement)
         values = {name: value for name, value in flat.values.items() if world.rank in verdict.keepers[name]}
-        cargo = Cargo(world.rank, assignment.placement, values, self.commits.lineage)
-        return save, cargo, assignment.stream(flat), flat
+        cargo = Cargo(world.rank, assignment.placement, values, self.commits.lineage, trained)
+        return save, cargo, stream, flat
 
     def _write_now(self, save: Pending, cargo: Cargo, stream: Stream) -> None:
         """Write from the live tensors, in bounded memory. With nowhere to keep a snapshot, it is stored too."""
@@ -162,14 +177,15 @@ class Saver:
             stream.await_devices()
             return write_sections(run, attempt, [(cargo, stream)])[0]
 
-        def written() -> str:
-            digest = self._node.round(
+        def written() -> Published:
+            manifest = self._node.round(
                 f"the write of step {save.attempt.step}",
                 write,
-                lambda sent: publish_manifest(run, attempt, self._world.node, sent),
+                lambda sent: publish_node(run, attempt, self._world.node, sent),
+                reply=Published,
             )
             save.blocked = max(time.time() - save.started, 0)
-            return digest
+            return manifest
 
         self.commits.conclude(save, written, lambda _: None)
         self.commits.report(self.commits.unreported())
@@ -210,4 +226,6 @@ def judge(tickets: list[Ticket], entries: list[Entry]) -> Verdict:
         next(filter(None, (ticket.agent_problem for ticket in tickets)), None),
         replan,
         {entry_name(entry.path): [group[0] for group in entry.groups] for entry in entries},
+        has_trained=any(ticket.has_trained for ticket in tickets),
+        overwrites_snapshot=any(ticket.overwrites_snapshot for ticket in tickets),
     )

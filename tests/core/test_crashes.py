@@ -203,6 +203,7 @@ def test_a_new_run_in_a_deleted_folder_gets_nothing_from_the_old_ones_memory(url
 
 def _goes_on_in_a_deleted_folder(url, resumes):
     with ckptio.Checkpointer(url, {"w": _value(5)}) as checkpointer:
+        assert not checkpointer._saver.background.client.problem()  # The agent has seen the folder.
         shutil.rmtree(url)
         if resumes:
             checkpointer.resume()

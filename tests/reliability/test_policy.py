@@ -101,3 +101,19 @@ def test_pruned_numbers_are_abandoned_only_after_the_parent():
     assert abandoning_steps(commits, 70) == ()
     assert abandoning_steps(history([10, 20, 15], abandoned=[2]), 70) == (2,)
     assert len(abandoning(1, [10**11])) == 100_001
+
+
+def diverging(commits, first_step):
+    return [replace(commit, diverged=commit.step >= first_step) for commit in commits]
+
+
+def test_the_last_before_a_divergence_stays_under_every_rule():
+    commits = diverging(history([10, 20, 30, 40, 50], [1.0, 2.0, 3.0, 4.0, 5.0]), 40)
+    assert kept_steps(commits, last=1) == [30, 50]
+    assert kept_steps(commits, every=20) == [20, 30, 40, 50]
+    assert kept_steps(commits, best=Best("loss", "min")) == [10, 30, 50]
+
+
+def test_a_diverged_checkpoint_does_not_take_the_place_of_the_best():
+    commits = diverging(history([10, 20, 30], [2.0, 3.0, 1.0]), 30)
+    assert kept_steps(commits, best=Best("loss", "min")) == [10, 20, 30]
