@@ -9,7 +9,7 @@ from ckptio.errors import CorruptError
 from ckptio.format import records
 from ckptio.format.position import Progress, summarize
 from ckptio.format.records import Copy
-from ckptio.format.values import LEAF_TAGS, MAX_DEPTH, Decoder, members
+from ckptio.format.values import MAX_DEPTH, Decoder, leaf_tag, members
 from ckptio.store.checkpoint import Checkpoint
 
 LOADERS = ("loader", "loaders")
@@ -48,7 +48,7 @@ def plain_values(checkpoint: Checkpoint, entry: str) -> dict[str, list[Variant]]
 def _leaves(tree: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     if depth > MAX_DEPTH:
         raise CorruptError(f"The stored value of {name[:200]!r} is nested too deeply.")
-    if _is_tensor(tree):
+    if leaf_tag(tree):
         return
     children = [(child, item) for child, _, item in members(tree, name) or ()]
     if type(tree) is list and tree[:1] in (["list"], ["tuple"], ["deque"]):
@@ -61,16 +61,12 @@ def _leaves(tree: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, child, depth + 1)
 
 
-def _is_tensor(tree: Any) -> bool:
-    return type(tree) is list and len(tree) == 1 and type(tree[0]) is str and tree[0] in LEAF_TAGS
-
-
 def _has_parts(tree: Any) -> bool:
     """Whether there is a dict or a tensor in it."""
     left = [tree]
     while left:
         item = left.pop()
-        if _is_tensor(item) or members(item, "") is not None:
+        if leaf_tag(item) or members(item, "") is not None:
             return True
         left += item if type(item) is list else ()
     return False

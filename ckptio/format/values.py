@@ -15,12 +15,31 @@ from ckptio.errors import CheckpointError, CorruptError
 from ckptio.format.names import escape
 
 MAX_DEPTH = 100
-LEAF_TAGS = frozenset({"tensor", "buffer", "cuda", "ndarray"})
+_LEAF_TAGS = frozenset({"tensor", "buffer", "cuda", "ndarray"})
 
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _FACTORIES: dict[str, Any] = {"": None} | {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
 _TAGS: dict[type, str] = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
+_METADATA = ["metadata"]
+"""In an `OrderedDict`, the key for its attribute `_metadata`, where torch notes the versions of modules."""
+
+
+class StridedTag(str):
+    """The tag of a tensor that did not lie row by row in memory. Its stored bytes do."""
+
+    strides: list[int]
+
+
+def leaf_tag(tree: Any) -> str | None:
+    """The tag of a tree that stands for a tensor, or `None`."""
+    if not (type(tree) is list and tree and type(tree[0]) is str and tree[0] in _LEAF_TAGS):
+        return None
+    if len(tree) == 1:
+        return tree[0]
+    tag = StridedTag(tree[0])
+    tag.strides = tree[1]
+    return tag
 
 
 def text(data: bytes | bytearray) -> str:
@@ -77,6 +96,8 @@ class Encoder:
             tree: list[Any] = ["defaultdict", factory]
         else:
             tree = [_TAGS[kind]]
+        if kind is OrderedDict and (metadata := getattr(value, "_metadata", None)) is not None:
+            tree.append([_METADATA, Encoder().encode(dict(metadata), f"the metadata of {name}", depth)])
         for key, item in value.items():
             stored_key = Encoder().encode(key, f"a key of {name}", depth)
             tree.append([stored_key, self.encode(item, child(name, key, stored_key), depth)])
@@ -146,13 +167,17 @@ class Decoder:
         depth += 1
         if type(tree) is dict:
             return {key: self.node(item, f"{name}/{escape(key)}", depth) for key, item in tree.items()}
-        tag = tree[0]
-        if tag in LEAF_TAGS:
+        if tag := leaf_tag(tree):
             return self.leaf(name, tag)
+        tag = tree[0]
         if tag in _SEQUENCES:
             return _SEQUENCES[tag](self._items(tree[1:], name, depth))
         if tag == "deque":
             return deque(self._items(tree[2:], name, depth), tree[1])
+        if (metadata := metadata_of(tree)) is not None:
+            ordered = OrderedDict(self._pairs(tree[2:], name, depth))
+            vars(ordered)["_metadata"] = self.node(metadata, name, depth)
+            return ordered
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](self._pairs(tree[1:], name, depth))
         if tag == "defaultdict":
@@ -206,13 +231,27 @@ def members(tree: Any, name: str) -> Iterator[tuple[str, Any, Any]] | None:
         pairs = tree[2:] if tree[0] == "defaultdict" else tree[1:]
         if not all(type(pair) is list and len(pair) == 2 for pair in pairs):
             raise CorruptError(f"The stored value of {name!r} is malformed.")
-        return ((child(name, key, key), key, item) for key, item in pairs)
+        return ((child(name, key, key), key, item) for key, item in pairs if key != _METADATA)
     return None
 
 
-def with_members(like: Any, pairs: list[tuple[Any, Any]]) -> Any:
-    """The tree of a dict of the same type as `like`, with these stored keys and trees."""
-    if type(like) is dict and all(type(key) is str for key, _ in pairs):
+def metadata_of(tree: Any) -> dict[str, Any] | None:
+    """The tree of a dict's `_metadata`, which is none of its members."""
+    match tree:
+        case ["ordered", [["metadata"], dict() as metadata], *_]:
+            return metadata
+    return None
+
+
+def with_members(trees: list[Any], pairs: list[tuple[Any, Any]]) -> Any:
+    """The tree of a dict with these stored keys and trees. It has the type of the first of `trees`."""
+    like = trees[0]
+    if metadata := {key: item for tree in trees[::-1] for key, item in (metadata_of(tree) or {}).items()}:
+        head = ["ordered", [_METADATA, metadata]]
+    elif type(like) is not dict:
+        head = like[: 2 if like[0] == "defaultdict" else 1]
+    elif all(type(key) is str for key, _ in pairs):
         return dict(pairs)
-    head = ["dict"] if type(like) is dict else like[: 2 if like[0] == "defaultdict" else 1]
+    else:
+        head = ["dict"]
     return head + [list(pair) for pair in pairs]

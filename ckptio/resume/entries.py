@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping, MutableMapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -15,12 +17,13 @@ from ckptio.format.values import MAX_DEPTH
 from ckptio.resume import objects
 from ckptio.resume.adapters import StandIn, adapt
 from ckptio.resume.buckets import RandomStateAndBuckets
+from ckptio.resume.containers import MUTABLE, Refiller
 from ckptio.resume.modules import ModuleState, Named, as_it_is
-from ckptio.resume.optimizers import OptimizerState
+from ckptio.resume.optimizers import MASTERS, OptimizerState
 from ckptio.resume.portable import Place, Portable
 from ckptio.resume.saved import ByRankTrees, Saved
 from ckptio.tensors.flatten import Flat, Inline, Targets, is_dense
-from ckptio.tensors.shards import Sharded, Unsupported
+from ckptio.tensors.shards import Leaf, Sharded, Unsupported, as_leaf, parts
 
 RANDOM = "ckptio.random"
 
@@ -104,10 +107,32 @@ class State:
                 entry.value.attach(self._place(entry.name))
 
     def check_storable(self) -> None:
-        """Raise what a save would of these entries. The others may refuse at one step and not at the next."""
-        for path, _, kind, value, _ in self.entries:
-            if kind == "data":
-                Flat().add(path, kind, value)
+        """Raise what every save would. Loaders and engines may refuse at one step and not at the next."""
+        Flat().add_tensors(self.tensors)
+        for entry in self.entries:
+            if entry.kind == "data":
+                Flat().add(entry.path, entry.kind, entry.value)
+            elif entry.kind in ("module", "optimizer") or (
+                entry.kind == "object" and objects.may_be_asked_early(entry.value)
+            ):
+                with objects.undoing_side_effects(entry.value):
+                    value = self._state_so_far(entry)
+                Flat().add(entry.path, entry.kind, value)
+
+    def _state_so_far(self, entry: Entry) -> Any:
+        """`None` if the entry's own code fails, since it may do better by the first save."""
+        try:
+            if entry.kind == "module":
+                return _module_state(entry, loading=False, ask=True).values
+            if entry.kind == "optimizer":
+                known = self.modules(loading=False, ask=False)[1]
+                return OptimizerState(entry.value, entry.name, known).capture(Flat())
+            access = objects.accessors(entry.value)
+            return access[0]() if access else None
+        except CheckpointError:
+            raise
+        except Exception:
+            return None
 
     def blank_optimizer_dicts(self) -> dict[str, Any]:
         """The entries that look like the `state_dict()` of an optimizer that has not stepped."""
@@ -120,15 +145,16 @@ class State:
             and not value["state"]
         }
 
-    def modules(self, loading: bool) -> tuple[dict[str, ModuleState], dict[int, list[Named]]]:
-        """Each module's state, and the name of every parameter that an optimizer might hold."""
-        modules = {}
-        for entry in self.entries:
-            if entry.kind == "module":
-                try:
-                    modules[entry.name] = ModuleState(entry.value, entry.name, loading)
-                except Unsupported as reason:
-                    raise CheckpointError(f"Cannot store a parameter of {entry.name!r}: {reason}.") from None
+    def modules(
+        self, loading: bool, ask: bool = True
+    ) -> tuple[dict[str, ModuleState], dict[int, list[Named]]]:
+        """Each module's state, and the name of every parameter that an optimizer might hold.
+
+        Without `ask`, none of the modules' code runs.
+        """
+        modules = {
+            entry.name: _module_state(entry, loading, ask) for entry in self.entries if entry.kind == "module"
+        }
         known: dict[int, list[Named]] = {}
         if any(entry.kind == "optimizer" for entry in self.entries):
             known = {id(t): [Named("", name, tuple(t.shape), as_it_is)] for name, t in self.tensors.items()}
@@ -140,26 +166,30 @@ class State:
     def capture(self) -> Flat:
         flat = Flat()
         modules, known = self.modules(loading=False)
-        # First, while nothing has made views of their state: that would hide who else can write to it.
         optimizers = {
-            entry.name: OptimizerState(entry.value, entry.name, known).capture(flat)
+            entry.name: OptimizerState(entry.value, entry.name, known)
             for entry in self.entries
             if entry.kind == "optimizer"
         }
+        # First, while nothing has made views of their state: that would hide who else can write to it.
+        values = {name: optimizer.capture(flat) for name, optimizer in optimizers.items()}
+        for _, name, kind, value, _ in self.entries:
+            if kind == "data":
+                values[name] = value
+            elif kind == "module":
+                values[name] = modules[name].values
+            elif kind == "object" and (access := objects.accessors(value)):
+                values[name] = access[0]()
+        _add_masters(optimizers, values)
         flat.add_tensors(self.tensors)
         for path, name, kind, value, _ in self.entries:
             flat.buffers = modules[name].buffers if kind == "module" else ()
-            if kind == "module":
-                value = modules[name].values
-            elif kind == "optimizer":
-                value = optimizers[name]
-            elif kind == "stand-in":
-                kind, value = value.kind, value.capture(flat)
+            if kind == "stand-in":
+                flat.add(path, value.kind, value.capture(flat))
             elif isinstance(value, Portable):
-                value = Inline(value.capture(self._place(name)))
-            elif access := objects.accessors(value):
-                value = access[0]()
-            flat.add(path, kind, value)
+                flat.add(path, kind, Inline(value.capture(self._place(name))))
+            else:
+                flat.add(path, kind, values[name])
         return flat
 
     def plan_restore(self, saved: Saved, skip: Collection[str], everything: bool) -> Callable[[], None]:
@@ -191,11 +221,12 @@ class State:
 
         modules, known = self.modules(loading=True)
         steps: list[Callable[[], object]] = []
+        refiller = Refiller()
         for entry in sorted(entries, key=lambda entry: _ORDER.get(entry.kind, 2)):
             name, value = entry.name, entry.value
             stored = checkpoint.entries[name].kind if name in checkpoint.entries else "tensor"
             if entry.kind == "data":
-                steps.append(_plan_data(saved, entry, stored))
+                steps.append(_plan_data(saved, entry, stored, refiller))
             elif stored == "tensor" or (isinstance(value, Portable) and stored != entry.kind):
                 saved.problems.append(f"{name!r} is of the kind {entry.kind!r} here and {stored!r} there")
             elif entry.kind == "module":
@@ -225,6 +256,37 @@ class State:
 
 def is_skipped(name: str, skip: Collection[str]) -> bool:
     return any(name == other or name.startswith(f"{other}/") for other in skip)
+
+
+def _module_state(entry: Entry, loading: bool, ask: bool) -> ModuleState:
+    try:
+        return ModuleState(entry.value, entry.name, loading, ask)
+    except Unsupported as reason:
+        raise CheckpointError(f"Cannot store a parameter of {entry.name!r}: {reason}.") from None
+
+
+def _add_masters(optimizers: Mapping[str, OptimizerState], values: dict[str, Any]) -> None:
+    """Add to each optimizer's value the parameters that are in no other entry's. Its next step starts from them."""
+    if not any(optimizer.unlisted for optimizer in optimizers.values()):
+        return
+    others = Targets()
+    with suppress(CheckpointError):  # The save will say what is wrong.
+        others.encode([value for name, value in values.items() if name not in optimizers], "")
+    stored = {place for leaf in others.leaves for place in _places(leaf)}
+
+    def is_stored(parameter: Tensor) -> bool:
+        try:
+            return is_lazy(parameter) or stored.issuperset(_places(as_leaf(parameter)))
+        except Unsupported:
+            return False
+
+    for name, optimizer in optimizers.items():
+        if masters := {key: value for key, value in optimizer.unlisted.items() if not is_stored(value)}:
+            values[name][MASTERS] = masters
+
+
+def _places(leaf: Leaf) -> list[tuple[int, int]]:
+    return [(tensor.data_ptr(), tensor.nbytes) for _, tensor in parts(leaf) if tensor.numel()]
 
 
 def _is_leaf(value: Tensor | Sharded) -> bool:
@@ -258,18 +320,19 @@ def _holds_objects(value: Any, depth: int) -> bool:
     )
 
 
-def _plan_data(saved: Saved, entry: Entry, stored: str) -> Callable[[], None]:
+def _plan_data(saved: Saved, entry: Entry, stored: str, refiller: Refiller) -> Callable[[], None]:
     name = entry.name
     tree: Any = [stored]
     if stored == "tensor":
         result = saved.decode(tree, name, lambda name, _: saved.fresh(name, saved.copy(name)))
     else:
         tree, result = saved.restore(name, entry.value, resizable=lambda _: False)
-    if tree is not None and not isinstance(entry.parent, MutableMapping | list):
+    changeable = isinstance(entry.parent, MutableMapping | list) or isinstance(entry.value, MUTABLE)
+    if tree is not None and not changeable:
         saved.problems.append(f"{name!r} cannot be replaced, since it is in a {type(entry.parent).__name__}")
 
     def apply() -> None:
-        if (value := result()) is not entry.value:
+        if (value := refiller.refill(entry.value, result())) is not entry.value:
             entry.parent[entry.path[-1]] = value
 
     return apply

@@ -1,15 +1,19 @@
-"""What can be told of a state without saving it: whether it spans ranks, and how large this rank's share is."""
+"""What can be told of a state without saving it: whether it spans ranks, and how large this rank's share is.
+
+None of the entries' own code runs for it: a `state_dict()` may have side effects, or fail before a load.
+"""
 
 from math import prod
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from ckptio.resume import objects
 from ckptio.resume.entries import State
+from ckptio.resume.holdings import parameters_of, weights_of
 from ckptio.resume.modules import ModuleState
 from ckptio.resume.optimizers import local
 from ckptio.tensors.flatten import Targets
-from ckptio.tensors.shards import Leaf, Sharded, parts
+from ckptio.tensors.shards import Leaf, Sharded, is_dtensor, parts
 
 _MOMENTS = {
     **dict.fromkeys(("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "Adadelta"), 2),
@@ -30,18 +34,18 @@ def is_spread(state: State) -> bool:
     """Whether its tensors are spread over ranks, so that all of them must take part in a load."""
     if any(entry.kind == "stand-in" for entry in state.entries):
         return True
-    targets = _weights_and_data(state, state.modules(loading=False)[0])
+    targets = _weights_and_data(state, state.modules(loading=False, ask=False)[0])
     for entry in state.entries:
         if entry.kind == "optimizer":
-            targets.encode([p for group in entry.value.param_groups for p in group["params"]], entry.name)
-        elif entry.kind == "object" and (access := objects.accessors(entry.value)):
-            targets.encode(access[0](), entry.name)
+            targets.encode([p for p in parameters_of(entry.value) if is_dtensor(p)], entry.name)
+        elif entry.kind == "object" and any(map(is_dtensor, weights_of(entry.value))):
+            return True
     return any(isinstance(leaf, Sharded) for leaf in targets.leaves)
 
 
 def estimate_share(state: State, world_size: int) -> int:
     """About how many bytes this rank will stage, once its optimizers have made their state."""
-    modules, known = state.modules(loading=False)
+    modules, known = state.modules(loading=False, ask=False)
     leaves = _weights_and_data(state, modules).leaves
     once = {found[0][1].data_ptr(): leaf for leaf in leaves if (found := parts(leaf))}
     weights = [(leaf, 1) for leaf in once.values()]
@@ -50,9 +54,11 @@ def estimate_share(state: State, world_size: int) -> int:
             weights += entry.value.expected()
         elif entry.kind == "optimizer":
             optimizer = local(entry.value)
-            for group in optimizer.param_groups:
+            for group in getattr(optimizer, "param_groups", ()):
                 moments = _MOMENTS.get(type(optimizer).__name__, int(bool(group.get("momentum"))))
-                trained = [p for p in group["params"] if p.requires_grad and id(p) in known]
+                trained = [
+                    p for p in group["params"] if p.requires_grad and id(p) in known and not is_lazy(p)
+                ]
                 views = Targets()
                 views.encode([named.view(p) for p in trained for named in known[id(p)]], entry.name)
                 weights += [(leaf, moments + bool(group.get("amsgrad"))) for leaf in views.leaves]

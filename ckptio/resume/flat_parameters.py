@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ class Original(NamedTuple):
     """The module and attribute that it had; several if it is tied."""
     shape: tuple[int, ...]
     value: Sharded
+    flat: Tensor
     optimized: Tensor
     """What an optimizer holds: the flat parameter, or with `use_orig_params` a view of a part of it."""
     view: "partial[Sharded]"
@@ -29,7 +31,17 @@ def is_fsdp1(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
 
 
-def originals(wrapper: Any, loading: bool) -> Iterator[Original]:
+def originals(wrapper: Any, loading: bool) -> list[Original]:
+    """Raises `NotImplementedError` with the reason if they cannot be had. All that this reads is private."""
+    try:
+        return list(_originals(wrapper, loading))
+    except AttributeError as error:
+        raise NotImplementedError(
+            f"FSDP1 in torch {torch.__version__} is not as ckptio knows it ({error}); use FSDP2 (fully_shard)"
+        ) from error
+
+
+def _originals(wrapper: Any, loading: bool) -> Iterator[Original]:
     handle = wrapper._handle
     if handle is None:
         return
@@ -38,11 +50,12 @@ def originals(wrapper: Any, loading: bool) -> Iterator[Original]:
         raise NotImplementedError(
             "FSDP1 over tensor parallel is not supported; use FSDP2 (fully_shard) for it"
         )
-    if loading and handle.uses_sharded_strategy and _is_gathered(handle):
+    started = wrapper._is_root is not None  # Until its first use, the parameter is just its shard.
+    if loading and started and handle.uses_sharded_strategy and _is_gathered(handle):
         # A forward pass with no backward leaves the root gathered, and it would go on using that copy.
         handle.reshard(True)
         handle.post_reshard()
-    shard = getattr(flat, "_local_shard", flat).detach()
+    shard = (flat._local_shard if started else flat).detach()
     team = _team(wrapper)
     for at, (info, shape, place) in enumerate(
         zip(flat._param_infos, flat._shapes, flat._shard_param_infos, strict=True)
@@ -60,16 +73,15 @@ def originals(wrapper: Any, loading: bool) -> Iterator[Original]:
         )
         in_flat = partial(_view, tuple(shape), start, team, first, count)
         if flat._params is None:
-            yield Original(places, tuple(shape), in_flat(shard), flat, in_flat)
+            yield Original(places, tuple(shape), in_flat(shard), flat, flat, in_flat)
         else:
             own = partial(_view, tuple(shape), start, team, 0, count)
-            yield Original(places, tuple(shape), in_flat(shard), flat._params[at], own)
+            yield Original(places, tuple(shape), in_flat(shard), flat, flat._params[at], own)
 
 
 def _is_gathered(handle: Any) -> bool:
     """After a pass under `no_grad` the parameter is its shard again, but the gathered copy is still there."""
-    flat = handle.flat_param
-    return not handle.is_sharded(flat) or (hasattr(flat, "_full_param_padded") and not handle.needs_unshard())
+    return not (handle.is_sharded(handle.flat_param) and handle.needs_unshard())
 
 
 def _view(shape: tuple[int, ...], start: int, team: int, first: int, count: int, tensor: Tensor) -> Sharded:
@@ -78,8 +90,7 @@ def _view(shape: tuple[int, ...], start: int, team: int, first: int, count: int,
 
 def _team(wrapper: Any) -> int:
     lowest = min(dist.get_process_group_ranks(wrapper.process_group))
-    replicas = getattr(wrapper, "_inter_node_pg", None)
-    if replicas is None:
+    if "HYBRID" not in wrapper.sharding_strategy.name:
         return lowest
     # Hybrid sharding lays the ranks out in a grid: go to the start of the row, and then of the column.
-    return lowest + min(dist.get_process_group_ranks(replicas)) - dist.get_rank()
+    return lowest + min(dist.get_process_group_ranks(wrapper._inter_node_pg)) - dist.get_rank()

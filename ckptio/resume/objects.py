@@ -1,13 +1,22 @@
 """Anything else with `state_dict` and `load_state_dict`: schedulers, scalers, averages, generators."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from ckptio.resume.saved import Saved
+from ckptio.errors import StateMismatchError, listed
+from ckptio.resume import randomness
+from ckptio.resume.holdings import held, is_data_source, weights_of
+from ckptio.resume.saved import Saved, tensor_names
+from ckptio.tensors.flatten import Targets
+from ckptio.tensors.shards import is_dtensor
+from ckptio.tensors.stream import Stream
 
 # The lists in which torch's schedulers keep one value for each parameter group.
 _PER_GROUP = (
@@ -28,24 +37,125 @@ def accessors(value: Any) -> Accessors | None:
         return value.get_state, value.set_state
     if isinstance(value, np.random.Generator):
         return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
-    get, put = getattr(value, "state_dict", None), getattr(value, "load_state_dict", None)
+    try:
+        get, put = value.state_dict, value.load_state_dict
+    except (AttributeError, KeyError):  # The second is from a dict that gives its items as attributes.
+        return None
     return (get, put) if callable(get) and callable(put) and not isinstance(value, type) else None
 
 
+def may_be_asked_early(value: Any) -> bool:
+    """Whether its state may be fetched just to check it. A loader's `state_dict()` may start its epoch."""
+    return not is_data_source(value) or any(isinstance(item, nn.Module | Optimizer) for item in held(value))
+
+
+@contextmanager
+def undoing_side_effects(value: Any) -> Iterator[None]:
+    """Around a `state_dict()` that the script would not have called. DCP's makes a fresh optimizer step."""
+    optimizers = [item for item in (value, *held(value)) if isinstance(item, Optimizer)]
+    fresh = [optimizer for optimizer in optimizers if getattr(optimizer, "state", None) == {}]
+    states = randomness.get_all()
+    try:
+        yield
+    finally:
+        randomness.set_all(states)
+        for optimizer in fresh:
+            optimizer.state.clear()
+
+
 def plan_restore(saved: Saved, name: str, value: Any, access: Accessors) -> Callable[[], object]:
-    """Tensors that fit are filled in place. The object's own loading code judges the rest."""
+    """The object's own loading code takes the saved state, and must not leave a tensor as it was."""
     get, put = access
     if getattr(value, "follows_first_rank", False):
         saved.followers.add(name)
-    _, result = saved.restore(name, get(), resizable=lambda _: True)
+    result, check = _plan_value(saved, name, value, get, None)
 
-    def apply() -> object:
+    def apply() -> None:
         state = result()
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             _reorder(state, saved.group_order.get(id(value.optimizer), []))
-        return put(state)
+        put(state)
+        check()
 
     return apply
+
+
+def plan_part(saved: Saved, name: str, key: str, value: Any) -> Callable[[], object]:
+    """As `plan_restore`, for an object whose state is under one key of its entry."""
+    result, check = _plan_value(saved, name, value, lambda: {key: value.state_dict()}, key)
+
+    def apply() -> None:
+        value.load_state_dict(result()[key])
+        check()
+
+    return apply
+
+
+def _plan_value(
+    saved: Saved, name: str, value: Any, get: Callable[[], Any], key: str | None
+) -> tuple[Callable[[], Any], Callable[[], None]]:
+    """Returns what gives the saved state, and the check for after it has been loaded."""
+    live = None if key is None else {key: None}
+    if _must_ask_first(saved, name, value):
+        with suppress(Exception):  # It may have no state until it has been loaded or used.
+            live = get()
+    _, result = saved.restore(name, live, resizable=lambda _: True, keep_own=key is None)
+    return result, watch_unsaved(saved, name, live, get)
+
+
+def _must_ask_first(saved: Saved, name: str, value: Any) -> bool:
+    """torch calls no `state_dict()` before a load, and it can have side effects. So only weights get one.
+
+    It tells their devices and shards, and which tensors there are. For ranks in new roles, it tells their keys.
+    """
+    if name in saved.followers or saved.own_keeper(name) is None:
+        return True
+    (tree,) = saved.own_trees(name)
+    stored = [saved.dtype(saved.checkpoint.copies(tensor)[0]) for tensor in tensor_names(tree, name)]
+    if not stored:
+        return False
+    floating = any(dtype.is_floating_point or dtype.is_complex for dtype in stored)
+    return any(floating or is_dtensor(weight) for weight in weights_of(value))
+
+
+def watch_unsaved(saved: Saved, name: str, live: Any, get: Callable[[], Any]) -> Callable[[], None]:
+    """Returns a check for after the load: a live tensor that the checkpoint lacks must be gone, or be set."""
+
+    def unsaved(state: Any) -> dict[str, Tensor]:
+        targets = Targets()
+        targets.encode(state, name)
+        return {
+            key: leaf
+            for key, leaf in zip(targets.names, targets.leaves, strict=True)
+            if key not in saved.checkpoint.tensors and isinstance(leaf, Tensor) and leaf.numel()
+        }
+
+    before = {key: (tensor, _writes(tensor), digest(tensor)) for key, tensor in unsaved(live).items()}
+
+    def check() -> None:
+        after = unsaved(get()) if before else {}
+        left = [
+            key
+            for key, (tensor, writes, bits) in before.items()
+            if key in after and _writes(tensor) == writes and digest(after[key]) == bits
+        ]
+        if left:
+            raise StateMismatchError(
+                f"{saved.checkpoint} lacks {listed(map(repr, left))}, which the load_state_dict of {name!r} left "
+                f"as it was. Have that method set what is new, or go on without the entry: skip=[{name!r}]."
+            )
+
+    return check
+
+
+def digest(tensor: Tensor) -> object:
+    """Equal for tensors of the same dtype, shape and bits."""
+    return tensor.dtype, tensor.shape, Stream([tensor]).digest()
+
+
+def _writes(tensor: Tensor) -> int | None:
+    """Tells a tensor that was set to the value that it had from one that was passed over."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
 def _reorder(state: Any, order: list[int]) -> None:

@@ -1,29 +1,45 @@
 """Optimizers, with their state under the names of the parameters and not their positions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ckptio.errors import CorruptError, StateMismatchError, listed
 from ckptio.format import records
 from ckptio.format.names import escape
 from ckptio.format.records import Copy
-from ckptio.format.values import LEAF_TAGS, members
+from ckptio.format.values import leaf_tag, members
+from ckptio.log import log
+from ckptio.resume import moments, objects
 from ckptio.resume.deferral import offer_for_later
-from ckptio.resume.modules import Named, as_it_is
+from ckptio.resume.holdings import parameters_of
+from ckptio.resume.modules import Named, as_it_is, shape_of
+from ckptio.resume.optimizer_code import has_torchs_layout, is_converted, loads_itself, sets_its_state, uncast
+from ckptio.resume.optimizer_code import is_torchs as is_torchs
 from ckptio.resume.saved import Saved, Variants
 from ckptio.tensors.flatten import Flat, Inline, is_dense
-from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, replicated
+from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, local_shard, replicated
 
 # How a step is computed is the choice of the machine that resumes.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _LOOSE = "loose_state"
 """What an optimizer keeps in its `state` under keys that are no parameters."""
+OWN_LAYOUT = "ckptio.state_dict"
+"""The whole state dict of an optimizer that does not lay it out as torch does."""
+MASTERS = "ckptio.parameters"
+"""The values of the parameters that no other entry stores, such as float32 masters."""
+_CONVERTED = "ckptio.converted"
+"""The keys of a parameter's state that the optimizer's own `state_dict` gave in another form."""
+_SPREAD = "ckptio.placements"
+"""By parameter and key: the placements of DTensors that are not spread as their parameter is."""
 _ALWAYS_LIKE_THE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+"""In torch's own optimizers."""
 
 
 def local(optimizer: Optimizer) -> Optimizer:
@@ -32,11 +48,6 @@ def local(optimizer: Optimizer) -> Optimizer:
     return (
         inner if isinstance(inner, Optimizer) and hasattr(optimizer, "consolidate_state_dict") else optimizer
     )
-
-
-def is_torchs(kind: type) -> bool:
-    """Whether a class of optimizer is torch's own, so that its ways are known."""
-    return kind.__module__.startswith("torch.optim.")
 
 
 def family(optimizer: Optimizer) -> str:
@@ -54,17 +65,21 @@ def _copy(value: Any) -> Any:
 class OptimizerState:
     def __init__(self, optimizer: Optimizer, name: str, known: Mapping[int, list[Named]]) -> None:
         self.name, self._outer, self._optimizer = name, optimizer, local(optimizer)
-        self._parameters: list[Tensor] = [
-            p for group in self._optimizer.param_groups for p in group["params"]
-        ]
+        self._parameters = parameters_of(self._optimizer)
+        self.unlisted: dict[str, Tensor] = {}
+        """The parameters that are in no module of `state`, and no entry of their own."""
         self._named: dict[int, list[Named]] = {}
         at = 0
-        for group in optimizer.param_groups:
+        for group in getattr(optimizer, "param_groups", ()):
             for parameter, given in zip(
                 group["params"], group.get("param_names") or [""] * len(group["params"]), strict=True
             ):
-                unknown = [Named("", given or f"#{at}", tuple(parameter.shape), as_it_is)]
-                self._named[id(parameter)] = known.get(id(parameter), unknown)
+                if id(parameter) in known:
+                    self._named[id(parameter)] = known[id(parameter)]
+                else:
+                    key = given or f"#{at}"
+                    self._named[id(parameter)] = [Named("", key, shape_of(parameter), as_it_is)]
+                    self.unlisted[key] = parameter
                 at += 1
         if len({named.entry for found in self._named.values() for named in found if named.entry}) > 1:
             self._named = {
@@ -89,19 +104,30 @@ class OptimizerState:
 
     def capture(self, flat: Flat) -> dict[str, Any]:
         packed = self._optimizer.state_dict()
+        if not has_torchs_layout(packed, self._optimizer):
+            return {OWN_LAYOUT: packed}
         positions = [position for group in packed["param_groups"] for position in group["params"]]
+        parameters = dict(zip(positions, self._parameters, strict=True))
         if is_torchs(type(self._optimizer)):
             offer_for_later(self._optimizer, flat)
-        state = {}
-        for position, parameter in zip(positions, self._parameters, strict=True):
-            # The parts of a flat parameter share one step count, which must not come back as a tied tensor.
-            own = _copy if len(self._named[id(parameter)]) > 1 else as_it_is
-            for named in self._named[id(parameter)] if position in packed["state"] else ():
+        state: dict[str, Any] = {}
+        spreads: dict[str, dict[Any, Any]] = {}
+        converted: dict[Any, None] = {}
+        loose = {}
+        for position, values in packed["state"].items():
+            if position not in parameters:
+                loose[position] = values
+                continue
+            parameter = parameters[position]
+            if values is not (kept := getattr(self._optimizer, "state", {}).get(parameter, {})):
+                converted |= {
+                    key: None for key, value in values.items() if is_converted(value, kept.get(key))
+                }
+            for named in self._named[id(parameter)]:
                 if not named.absent:
-                    state[named.key] = {
-                        key: named.view(value) if _is_like(value, key, parameter) else own(value)
-                        for key, value in packed["state"][position].items()
-                    }
+                    state[named.key], spread = self._capture_state(values, parameter, named)
+                    if spread:
+                        spreads[named.key] = spread
         # The outer groups are the ones that a scheduler changes.
         settings = packed["param_groups"] if self._outer is self._optimizer else self._outer.param_groups
         groups = [
@@ -110,12 +136,34 @@ class OptimizerState:
             for found, group in zip(settings, self._outer.param_groups, strict=True)
         ]
         tree = {**packed, "state": state, "param_groups": Inline(groups), "type": family(self._optimizer)}
-        if loose := packed["state"].keys() - set(positions):
-            tree[_LOOSE] = {key: value for key, value in packed["state"].items() if key in loose}
-        return tree
+        notes = {_LOOSE: loose, _CONVERTED: list(converted), _SPREAD: spreads}
+        return tree | {key: note for key, note in notes.items() if note}
 
-    def plan_restore(self, saved: Saved) -> Callable[[], None]:
+    def _capture_state(
+        self, values: Mapping[Any, Any], parameter: Tensor, named: Named
+    ) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """What to store of one parameter's state, and the placements of the tensors that have their own."""
+        # The parts of a flat parameter share one step count, which must not come back as a tied tensor.
+        own = _copy if len(self._named[id(parameter)]) > 1 else as_it_is
+        state = {
+            key: named.view(value) if _is_like(value, key, parameter) else own(value)
+            for key, value in values.items()
+        }
+        spreads = {}
+        for key, value in values.items() if is_dtensor(parameter) else ():
+            if spread := moments.own_spread(value, parameter):
+                spreads[key] = spread
+            if moments.is_unreduced(spread):
+                state[key] = local_shard(value)
+        return state, spreads
+
+    def plan_restore(self, saved: Saved) -> Callable[[], object]:
+        trees = saved.own_trees(self.name)
+        if all(type(tree) is dict and OWN_LAYOUT in tree for tree in trees):
+            self._plan_masters(saved, trees)
+            return objects.plan_part(saved, self.name, OWN_LAYOUT, self._optimizer)
         try:
+            self._plan_masters(saved, trees)
             return self._plan_restore(saved)
         except (KeyError, TypeError, AttributeError, IndexError) as error:
             if saved.checkpoint.entries[self.name].kind == "optimizer":
@@ -126,6 +174,18 @@ class OptimizerState:
                 f"{self.name!r} is an optimizer here, but not in {saved.checkpoint}."
             ) from None
 
+    def _plan_masters(self, saved: Saved, trees: list[dict[str, Any]]) -> None:
+        stored = {key for tree in trees for key in tree.get(MASTERS, ())}
+        for key in stored & self.unlisted.keys():
+            saved.fill(f"{self.name}/{MASTERS}/{escape(key)}", as_leaf(self.unlisted[key]))
+        commit = saved.checkpoint.commit
+        if self.unlisted and commit.format == 1 and not commit.imported and saved.rank == 0:
+            log.warning(
+                "%s is from a release that did not store parameters which only an optimizer holds. If %r has "
+                "such, as float32 masters are, set them from the restored model.",
+                *(saved.checkpoint, self.name),
+            )
+
     def _plan_restore(self, saved: Saved) -> Callable[[], None]:
         variants = self._own_variant(saved) or saved.variants(self.name)
         first = variants[0][1]
@@ -135,21 +195,24 @@ class OptimizerState:
             )
         groups = self._plan_groups(saved, [tree["param_groups"][1:] for _, tree in variants])
         rest = [
-            (ranks, {k: v for k, v in tree.items() if k not in ("param_groups", "type")})
+            (ranks, {k: v for k, v in tree.items() if k not in ("param_groups", "type", MASTERS)})
             for ranks, tree in variants
         ]
         trees = saved.merge(rest, self.name, None, saved.settle)
         states = trees.pop("state")
         extra = saved.decode(trees, self.name, _fresh(saved, next(iter(self._parameters), None)))
+        spreads = extra()[_SPREAD] if _SPREAD in trees else {}
         planned = {
-            parameter: self._plan_state(saved, parameter, group, states)
+            parameter: self._plan_state(saved, parameter, group, states, spreads)
             for group in self._optimizer.param_groups
             for parameter in group["params"]
+            if any(named.key in states and not named.absent for named in self._named[id(parameter)])
         }
+        # In the saved order, in which an optimizer may add up its state.
+        order = {key: at for at, key in enumerate(states)}
+        parameters = sorted(planned, key=lambda parameter: order.get(self._named[id(parameter)][0].key, 0))
         return lambda: self._apply(
-            groups,
-            {p: {key: get() for key, get in found.items()} for p, found in planned.items() if found},
-            extra(),
+            groups, {p: {key: get() for key, get in planned[p].items()} for p in parameters}, extra()
         )
 
     def _own_variant(self, saved: Saved) -> Variants:
@@ -213,9 +276,14 @@ class OptimizerState:
         return found
 
     def _plan_state(
-        self, saved: Saved, parameter: Tensor, group: dict[str, Any], states: dict[str, Any]
+        self,
+        saved: Saved,
+        parameter: Tensor,
+        group: dict[str, Any],
+        states: dict[str, Any],
+        spreads: dict[str, dict[Any, Any]],
     ) -> dict[Any, Callable[[], Any]]:
-        live = self._optimizer.state.get(parameter, {})
+        """What gives each value of one parameter's state, once its tensors are filled."""
         planned: dict[Any, Callable[[], Any]] = {}
         tensors: dict[Any, Tensor] = {}
         for named in self._named[id(parameter)]:
@@ -224,63 +292,138 @@ class OptimizerState:
             prefix = f"{self.name}/state/{escape(named.key)}"
             for name, key, tree in members(states[named.key], prefix) or ():
                 key = saved.decode(key, prefix, lambda name, tag: None)()
-                if not (type(tree) is list and tree[0] in LEAF_TAGS and tree[0] != "ndarray"):
+                tag = leaf_tag(tree)
+                if tag is None or tag == "ndarray":
                     planned[key] = saved.decode(tree, name, _fresh(saved, parameter))
                     continue
-                copy = saved.copy(name)
-                model, shape = parameter, named.shape
-                if self._keeps_local(parameter, copy):
-                    model = parameter._local_tensor  # type: ignore[attr-defined]
-                    shape = tuple(model.shape)
-                like = key != "step" and copy.shape == shape
-                if key in _ALWAYS_LIKE_THE_PARAMETER and not like:
-                    saved.problems.append(f"{name!r} has the shape {shape} here and {copy.shape} there")
-                    continue
-                if key not in tensors:
-                    beside = (
-                        tree[0] == "cuda" if key != "step" else group.get("capturable") or group.get("fused")
+                spread = spreads.get(named.key, {}).get(key)
+                tensor = self._plan_spread(saved, name, parameter, spread) if spread else None
+                if tensor is None:
+                    beside = tag == "cuda" if key != "step" else group.get("capturable") or group.get("fused")
+                    device = parameter.device if beside or saved.copy(name).shape else torch.device("cpu")
+                    tensor = self._plan_tensor(
+                        saved, name, tag, parameter, named, key, device, tensors.get(key)
                     )
-                    tensors[key] = _allocate(
-                        model, live.get(key), copy, saved.dtype(copy), like, bool(beside)
-                    )
-                    planned[key] = lambda tensor=tensors[key]: tensor  # type: ignore[misc]
-                target = named.view(tensors[key]) if like else tensors[key]
-                saved.fill(name, target if isinstance(target, Sharded) else as_leaf(target))
+                tensors[key] = tensor
+                planned[key] = lambda tensor=tensor: tensor  # type: ignore[misc]
         return planned
+
+    def _plan_spread(
+        self, saved: Saved, name: str, parameter: Tensor, spread: dict[str, Any]
+    ) -> Tensor | None:
+        """A DTensor with the saved placements. On another mesh, it is for the parameter's to tell them."""
+        tensor = moments.allocate_spread(parameter, spread, saved.dtype(saved.copy(name)))
+        if moments.is_unreduced(spread):
+            if tensor is None:
+                raise saved.no_value(name)
+            saved.fill(name, local_shard(tensor))
+        elif tensor is not None:
+            saved.fill(name, as_leaf(tensor))
+        return tensor
+
+    def _plan_tensor(
+        self,
+        saved: Saved,
+        name: str,
+        tag: str,
+        parameter: Tensor,
+        named: Named,
+        key: Any,
+        device: torch.device,
+        tensor: Tensor | None,
+    ) -> Tensor:
+        """The tensor that gets the stored one. An earlier part of a flat parameter may have made it already."""
+        copy, optimizer = saved.copy(name), self._optimizer
+        live = None if self._loads_itself else optimizer.state.get(parameter, {}).get(key)
+        model, shape = parameter, named.shape
+        if self._keeps_local(parameter, copy):
+            model = local_shard(parameter)
+            shape = tuple(model.shape)
+        like = key != "step" and copy.shape == shape and not is_lazy(parameter)
+        if is_torchs(type(optimizer)):
+            if key in _ALWAYS_LIKE_THE_PARAMETER and not like and not is_lazy(parameter):
+                saved.problems.append(f"{name!r} has the shape {shape} here and {copy.shape} there")
+                return parameter
+        elif named.view is as_it_is and not is_dtensor(model) and (saved.records_layout or not like):
+            # Nothing is known of this state, so it comes back as it was, with its strides and ties.
+            if type(live) is Tensor and live.device == device and not _shares_memory(live, model):
+                return cast(Tensor, saved.reuse(name, copy, tag, live))
+            return cast(Tensor, saved.fresh(name, copy, tag, device))
+        if tensor is None:
+            tensor = moments.allocate(model, live, copy.shape, saved.dtype(copy), like, device)
+        target = named.view(tensor) if like else tensor
+        saved.fill(name, target if isinstance(target, Sharded) else as_leaf(target))
+        return tensor
+
+    @cached_property
+    def _loads_itself(self) -> bool:
+        return loads_itself(self._optimizer)
 
     def _keeps_local(self, parameter: Any, copy: Copy) -> bool:
         """Whether the state of a DTensor was a plain tensor, as an optimizer makes from the local shard."""
         if not is_dtensor(parameter) or is_torchs(type(self._optimizer)):
             return False
         by_rank = 0 < len(copy.ranks) < parameter.device_mesh.size()
-        return bool(by_rank or copy.shape == parameter._local_tensor.shape != parameter.shape)
+        return bool(by_rank or copy.shape == local_shard(parameter).shape != parameter.shape)
 
     def _apply(
         self, settings: list[dict[str, Any]], state: dict[Tensor, dict[Any, Any]], extra: dict[str, Any]
     ) -> None:
         optimizer, groups, at = self._optimizer, [], 0
-        for group, found in zip(optimizer.param_groups, settings, strict=True):
-            for key, value in found.items():
-                if isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
-                    found[key] = group[key].detach().copy_(value)  # A compiled step holds on to this tensor.
+        before = [dict(group) for group in optimizer.param_groups]
+        for group, stored in zip(before, settings, strict=True):
             kept = {key: group[key] for key in (*_IMPLEMENTATION, "param_names") if key in group}
-            groups.append({**found, **kept, "params": list(range(at, at + len(group["params"])))})
+            groups.append({**stored, **kept, "params": list(range(at, at + len(group["params"])))})
             at += len(group["params"])
-        # torch's own loading casts the state to the parameters' dtypes, so it sees it only if a subclass must.
-        custom = type(optimizer).load_state_dict is not Optimizer.load_state_dict or bool(
-            optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks
-        )
-        by_position = {at: state[p] for at, p in enumerate(self._parameters) if custom and p in state}
+        # torch's own loading casts the state to the parameters' dtypes, so it sees it only if other code must.
+        shown = self._loads_itself or sets_its_state(optimizer)
+        positions = {parameter: at for at, parameter in enumerate(self._parameters)}
+        by_position = {positions[p]: dict(values) for p, values in state.items()} if shown else {}
         by_position |= extra.pop(_LOOSE, {})
+        converted = extra.pop(_CONVERTED, ())
+        extra.pop(_SPREAD, None)
         optimizer.load_state_dict({**extra, "state": by_position, "param_groups": groups})
-        for parameter, values in state.items():
-            loaded = optimizer.state[parameter]
-            for key, value in values.items():
-                if not custom or _was_cast(value, loaded.get(key)):
-                    loaded[key] = value
-        for groups_of in (optimizer, self._outer):
-            for group, found in zip(groups_of.param_groups, settings, strict=True):
-                group.update(found)
+        if shown:
+            _undo_casts(getattr(optimizer, "state", {}), state, converted)
+        else:
+            optimizer.state.update(state)
+        _keep_tensors(before, optimizer.param_groups)
+        if self._outer is not optimizer:
+            for outer, inner, stored in zip(
+                self._outer.param_groups, optimizer.param_groups, settings, strict=True
+            ):
+                outer.update({key: inner[key] for key in stored})
+
+
+def _undo_casts(
+    loaded: Mapping[Tensor, Any], given: Mapping[Tensor, dict[Any, Any]], converted: Collection[Any]
+) -> None:
+    """Values that the optimizer gave in another form than it keeps them in stay as it has loaded them."""
+    for parameter, values in given.items():
+        kept = loaded.get(parameter, {})
+        for key, value in values.items():
+            if key in kept and key not in converted:
+                kept[key] = uncast(value, kept[key], parameter)
+
+
+def _keep_tensors(before: list[dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    """Put settings that are tensors into the tensors that held them, to which a compiled step holds on."""
+    taken: set[int] = set()
+    for old, group in zip(before, groups, strict=False):
+        for key, value in group.items():
+            tensor = old.get(key)
+            if not (isinstance(tensor, Tensor) and isinstance(value, Tensor) and tensor.shape == value.shape):
+                continue
+            if id(tensor) not in taken and tensor.dtype == value.dtype:
+                tensor.detach().copy_(value)
+            taken.add(id(tensor))
+            # Groups may share one tensor here, and have differed when they were saved.
+            value = value.to(tensor.device)
+            group[key] = tensor if tensor.dtype == value.dtype and torch.equal(tensor, value) else value
+
+
+def _shares_memory(tensor: Tensor, parameter: Tensor) -> bool:
+    return not is_lazy(parameter) and tensor.data_ptr() == parameter.data_ptr()
 
 
 def _fresh(saved: Saved, parameter: Tensor | None) -> Callable[[str, str], Any]:
@@ -289,49 +432,6 @@ def _fresh(saved: Saved, parameter: Tensor | None) -> Callable[[str, str], Any]:
     return lambda name, tag: saved.fresh(name, saved.copy(name), tag, device if tag == "cuda" else None)
 
 
-def _was_cast(given: object, loaded: object) -> bool:
-    """Whether `loaded` is what torch's loading made of `given`, and not a subclass's own doing."""
-    if isinstance(given, Tensor) and isinstance(loaded, Tensor):
-        return given.dtype != loaded.dtype
-    return type(given) is type(loaded) and isinstance(given, list | tuple | dict | str)
-
-
-def _is_factored(shape: Sequence[int], whole: Sequence[int]) -> bool:
-    return len(shape) == len(whole) > 0 and all(
-        size in (1, full) for size, full in zip(shape, whole, strict=True)
-    )
-
-
 def _settings_at(groups: list[dict[str, Any]], at: int) -> dict[str, Any]:
     group = groups[at] if at < len(groups) else {}
     return {key: value for key, value in group.items() if key not in ("params", *_IMPLEMENTATION)}
-
-
-@torch.inference_mode(False)  # A step could not change what is made in that mode.
-def _allocate(
-    parameter: Any, live: object, copy: Copy, dtype: torch.dtype, like: bool, beside: bool
-) -> Tensor:
-    """Room for a state tensor: the live one if it fits, or a new one that is laid out like its parameter."""
-    if isinstance(live, Tensor) and (live.shape, live.dtype) == (
-        parameter.shape if like else copy.shape,
-        dtype,
-    ):
-        return live
-    if like:
-        # A flat parameter may be padded, and nothing fills the padding.
-        make = torch.empty_like if parameter.shape == copy.shape and parameter.ndim != 1 else torch.zeros_like
-        return make(parameter.detach(), dtype=dtype)
-    if is_dtensor(parameter) and _is_factored(copy.shape, parameter.shape):
-        from torch.distributed import tensor as dtensor
-
-        # A factored moment is sharded along the dimensions that it shares with its parameter.
-        placements = [
-            placement
-            if hasattr(placement, "dim") and copy.shape[placement.dim] == parameter.shape[placement.dim]
-            else dtensor.Replicate()
-            for placement in parameter.placements
-        ]
-        return dtensor.empty(
-            copy.shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements
-        )
-    return torch.empty(copy.shape, dtype=dtype, device=parameter.device if beside or copy.shape else "cpu")

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckptio.errors import StateMismatchError, listed
+from ckptio.errors import CorruptError, StateMismatchError, listed
 from ckptio.format import records
 from ckptio.format.records import Copy
 from ckptio.format.regions import Region, whole
-from ckptio.format.values import LEAF_TAGS, Decoder, members, with_members
+from ckptio.format.values import Decoder, StridedTag, leaf_tag, members, with_members
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.read import Reader
 from ckptio.tensors.fill import Filler, Want
 from ckptio.tensors.flatten import DTYPE_NAMES, DTYPES, Targets, TorchDecoder
 from ckptio.tensors.shards import Leaf, Sharded
+from ckptio.tensors.strides import allocate
 
 Variants = list[tuple[list[int], Any]]
 """Trees, each with the ranks that saved it."""
@@ -45,6 +46,14 @@ class Saved:
         self.followers: set[str] = set()
         """Entries for which, at another world size, the first rank's values stand for all."""
         self._cast = cast
+        self._allocated: dict[object, Any] = {}
+        """What `fresh` has made, by the stored bytes that fill it."""
+        self._reused: set[int] = set()
+
+    @property
+    def records_layout(self) -> bool:
+        """Whether the trees hold all unusual strides and versions of modules. Those of other sources do not."""
+        return self.checkpoint.commit.format > 1 and not self.checkpoint.commit.imported
 
     def look_at(self, view: Checkpoint, open_reader: OpenReader, cast: bool = False) -> None:
         """From now on, see the same data under other names. Only before anything has been planned."""
@@ -65,12 +74,19 @@ class Saved:
         self.checkpoint.prefetch(group[0] for group in groups)
         return [(group, self.checkpoint.tree(name, group[0])) for group in groups]
 
+    def own_trees(self, name: str) -> list[Any]:
+        """This rank's tree of an entry, or all of them if it has none."""
+        own = self.own_keeper(name)
+        return [tree for _, tree in self.variants(name)] if own is None else [self.checkpoint.tree(name, own)]
+
     def tree(self, name: str, live: Targets, live_tree: Any, keep_own: bool = True) -> Any:
         """The tree that this rank restores: its own if that has all its tensors, or else one put together."""
         own = self.own_keeper(name)
         if own is not None:
             tree = self.checkpoint.tree(name, own)
-            if len(self.checkpoint.entries[name].groups) == 1 or _leaves(tree, name).issuperset(live.names):
+            if len(self.checkpoint.entries[name].groups) == 1 or tensor_names(tree, name).issuperset(
+                live.names
+            ):
                 return tree
         wanted = _names(live_tree, name)
         if own is not None and keep_own:
@@ -101,12 +117,12 @@ class Saved:
                 pairs.append((key, self.merge(trees, child, wanted, settle)))
             else:
                 self.spare.add(child)
-        return with_members(first, pairs)
+        return with_members([tree for _, tree in variants], pairs)
 
     def settle(self, variants: Variants, name: str) -> Any:
         """Of values that differ, a rank gets its own or none."""
-        if all(type(tree) is list and len(tree) == 1 and tree[0] in LEAF_TAGS for _, tree in variants):
-            return variants[0][1]  # One tensor, on different devices.
+        if all(leaf_tag(tree) for _, tree in variants):
+            return variants[0][1]  # One tensor, on different devices or with different strides.
         if not (self.same_world and self.rank in variants[0][0]):
             raise self.no_value(name)
         return variants[0][1]
@@ -136,9 +152,7 @@ class Saved:
         copy = self.copy(name, tag)
         if copy.shape != target.shape:
             self.problems.append(f"{name!r} has the shape {tuple(target.shape)} here and {copy.shape} there")
-        elif copy.dtype != DTYPE_NAMES[target.dtype] and not self._may_cast(copy, target.dtype, tag):
-            self.problems.append(f"{name!r} is {DTYPE_NAMES[target.dtype]} here and {copy.dtype} there")
-        else:
+        elif self.check_dtype(name, copy, target.dtype, may_widen=tag == "buffer"):
             self.filler.want(name, copy, target)
 
     def fill_all(self, live: Targets, buffers: Container[str] = ()) -> None:
@@ -160,11 +174,19 @@ class Saved:
             if len(copies := table.layouts[layout]) == 1:
                 simple[layout] = (copies[0], whole(copies[0].shape), self.dtype(copies[0]))
 
-    def _may_cast(self, copy: Copy, dtype: torch.dtype, tag: str) -> bool:
-        if not (self.dtype(copy).is_floating_point and dtype.is_floating_point):
-            return False
-        # FSDP1's mixed precision narrows buffers at the first step, so a fresh model has them wider.
-        return self._cast or (tag == "buffer" and dtype.itemsize > self.dtype(copy).itemsize)
+    def check_dtype(self, name: str, copy: Copy, dtype: torch.dtype, may_widen: bool) -> bool:
+        """Whether a stored tensor may go into one of `dtype`. If not, that is noted as a problem.
+
+        `may_widen` is for tensors that the first step may narrow, as FSDP1's mixed precision does to buffers.
+        """
+        if copy.dtype == DTYPE_NAMES[dtype]:
+            return True
+        stored = self.dtype(copy)
+        floating = stored.is_floating_point and dtype.is_floating_point
+        if floating and (self._cast or (may_widen and dtype.itemsize > stored.itemsize)):
+            return True
+        self.problems.append(f"{name!r} is {DTYPE_NAMES[dtype]} here and {copy.dtype} there")
+        return False
 
     def dtype(self, copy: Copy) -> torch.dtype:
         if copy.dtype not in DTYPES:
@@ -172,14 +194,45 @@ class Saved:
         return DTYPES[copy.dtype]
 
     def fresh(self, name: str, copy: Copy, tag: str = "tensor", device: torch.device | None = None) -> Any:
-        """A new tensor or array, to be filled."""
-        self.checkpoint.locate(name, copy, whole(copy.shape))  # Allocate only what the files can fill.
+        """A new tensor or array, to be filled. It has the saved strides, and tied tensors come back tied."""
         if device is None:
             device = torch.device("cuda" if tag == "cuda" and torch.cuda.is_available() else "cpu")
-        with torch.inference_mode(False):  # Training could not change what is made in that mode.
-            tensor = torch.empty(copy.shape, dtype=self.dtype(copy), device=device)
-        self.filler.want(name, copy, tensor)
-        return tensor.numpy() if tag == "ndarray" else tensor
+        return self._room(name, copy, tag, device, None)
+
+    def reuse(self, name: str, copy: Copy, tag: str, live: torch.Tensor) -> Any:
+        """As `fresh`, but `live` will do if it is all that a new tensor would be, and stands for no other."""
+        strides = self._strides(name, copy, tag)
+        fits = (
+            (live.shape, live.dtype) == (copy.shape, self.dtype(copy))
+            and (live.is_contiguous() if strides is None else list(live.stride()) == strides)
+            and live.data_ptr() not in self._reused
+        )
+        self._reused.add(live.data_ptr())
+        return self._room(name, copy, tag, live.device, live if fits else None)
+
+    def _room(
+        self, name: str, copy: Copy, tag: str, device: torch.device, tensor: torch.Tensor | None
+    ) -> Any:
+        located = self.checkpoint.locate(
+            name, copy, whole(copy.shape)
+        )  # Allocate only what the files can fill.
+        source = (tag == "ndarray", device, copy.dtype, copy.shape, *located) if located else object()
+        if source not in self._allocated:
+            if tensor is None:
+                tensor = allocate(copy.shape, self.dtype(copy), device, self._strides(name, copy, tag))
+            self.filler.want(name, copy, tensor)
+            self._allocated[source] = tensor.numpy() if tag == "ndarray" else tensor
+        return self._allocated[source]
+
+    def _strides(self, name: str, copy: Copy, tag: str) -> list[int] | None:
+        if not isinstance(tag, StridedTag):
+            return None
+        strides = tag.strides
+        if type(strides) is not list or not all(
+            type(step) is int and 0 <= step < 1 << 63 for step in strides
+        ):
+            raise CorruptError(f"The strides of {name!r} in {self.checkpoint} are malformed.")
+        return strides if len(strides) == len(copy.shape) else None  # Another rank's may have another shape.
 
     def decode(self, tree: Any, name: str, leaf: Callable[[str, str], Any]) -> Callable[[], Any]:
         """Calls `leaf` for each tensor now. Returns what gives the value, once the tensors are filled."""
@@ -205,37 +258,39 @@ class Saved:
     ) -> tuple[Any, Callable[[], Any]]:
         """Plan to fill the tensors in a live value. Returns the saved tree, and what gives the restored value.
 
-        The tree is `None` if only tensors differ, so that the live value is the restored one. A `resizable`
-        tensor is replaced if it does not fit. Without `keep_own`, only the live dict's keys are restored.
+        The tree is `None` if only tensors differ, so that the live value is the restored one. Without
+        `keep_own`, only the live dict's keys are restored.
+
+        What is `resizable` goes to somebody's own loading code, which judges it. That code may read or reset its
+        tensors before it takes the saved ones, so it gets new ones, as from `torch.load`. Only sharded tensors,
+        which nothing else could lay out, and those that an optimizer may hold are filled in place for it.
         """
         live = Targets()
         live.buffers = buffers
         live_tree = live.encode(value, name)
         targets = dict(zip(live.names, live.leaves, strict=True))
 
-        def fits(name: str, target: Leaf, tag: str) -> bool:
-            if type(target) is Sharded or not resizable(name):
-                return True
-            copy = self.copy(name, tag)
-            return (copy.shape, copy.dtype) == (target.shape, DTYPE_NAMES[target.dtype])
+        def stays(name: str, target: Leaf) -> bool:
+            return isinstance(target, Sharded) or not resizable(name) or target.requires_grad
 
         own = self.own_keeper(name)
-        if own is not None and self.checkpoint.stored_value(name, own) == records.encode(live_tree):
-            changeable = filter(resizable, live.names)
-            if all(fits(key, targets[key], "buffer" if key in buffers else "tensor") for key in changeable):
-                self.fill_all(live, buffers)
-                return None, lambda: value
+        stored = None if own is None or resizable(name) else self.checkpoint.stored_value(name, own)
+        if stored is not None and stored == records.encode(live_tree):
+            self.fill_all(live, buffers)
+            return None, lambda: value
 
         def leaf(name: str, tag: str) -> Any:
             target = targets.pop(name, None)
-            if target is not None and fits(name, target, tag):
+            if target is not None and stays(name, target):
                 self.fill(name, target, tag)
                 return live.originals.get(name, target)
             copy, array = self.copy(name, tag), live.arrays.get(name)
-            if array is not None and _can_fill(array, copy):
+            if array is not None and not resizable(name) and _can_fill(array, copy):
                 self.filler.want(name, copy, torch.from_numpy(array))
                 return array
-            return self.fresh(name, copy, tag, target.device if isinstance(target, torch.Tensor) else None)
+            if isinstance(target, torch.Tensor) and tag != "ndarray":
+                return self.fresh(name, copy, tag, target.device)
+            return self.fresh(name, copy, tag)
 
         tree = self.tree(name, live, live_tree, keep_own)
         # A pipeline stage must not read the rest of a model that was saved whole.
@@ -246,9 +301,7 @@ class Saved:
             else {key: item for _, key, item in found if type(key) is str and key in value}
         )
         result = self.decode(mine, name, leaf)
-        if missing := [
-            key for key, target in targets.items() if type(target) is Sharded or not resizable(key)
-        ]:
+        if missing := [key for key, target in targets.items() if stays(key, target)]:
             self.problems.append(f"the checkpoint lacks {listed(map(repr, missing))}")
         return tree, result
 
@@ -279,7 +332,7 @@ def _can_fill(array: np.ndarray[Any, Any], copy: Copy) -> bool:
     return fits and array.dtype.isnative and array.flags.writeable and min(array.strides, default=0) >= 0
 
 
-def _leaves(tree: Any, name: str) -> set[str]:
+def tensor_names(tree: Any, name: str) -> set[str]:
     found: set[str] = set()
     Decoder(lambda name, _: found.add(name)).decode(tree, name)
     return found

@@ -1,6 +1,7 @@
 """Objects that hold tensors, as trees of plain values and a list of named tensors; and back."""
 
 import gc
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,17 +14,18 @@ from torch.nn import Parameter
 from ckptio.errors import CheckpointError
 from ckptio.format import records
 from ckptio.format.dtypes import ITEM_SIZE
-from ckptio.format.names import entry_name, escape
+from ckptio.format.names import entry_key, entry_name, escape
 from ckptio.format.values import Decoder, Encoder
 from ckptio.tensors.shards import Leaf, Sharded, Unsupported, as_leaf
 from ckptio.tensors.stream import Stream
+from ckptio.tensors.strides import allocate, unusual_strides
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _TENSOR, _BUFFER, _CUDA, _NDARRAY = ["tensor"], ["buffer"], ["cuda"], ["ndarray"]
 _SPARSE = {
-    "sparse_coo": ("_indices", "_values"),
+    "sparse_coo": ("indices", "values"),
     "sparse_csr": ("crow_indices", "col_indices", "values"),
     "sparse_bsr": ("crow_indices", "col_indices", "values"),
     "sparse_csc": ("ccol_indices", "row_indices", "values"),
@@ -73,7 +75,10 @@ class InlineEncoder(Encoder):
         stream = Stream([leaf])
         stream.await_devices()
         data = bytes(stream.view(0, stream.size, memoryview(bytearray(stream.size))))
-        return ["torch", "tensor", self.encode([DTYPE_NAMES[leaf.dtype], list(leaf.shape), data], name)]
+        parts = [DTYPE_NAMES[leaf.dtype], list(leaf.shape), data]
+        if strides := unusual_strides(leaf):
+            parts.append(strides)
+        return ["torch", "tensor", self.encode(parts, name)]
 
 
 class Inline:
@@ -99,15 +104,20 @@ class Flat(InlineEncoder):
         self.buffers: Container[str] = ()
         self.trained: set[str] = set()
         """The names of the trained parameters that began without NaN. One in them means that training diverged."""
+        self._restored_in_place = False
+        """Whether the entry at hand is plain data, whose dicts keep their classes since a load refills them."""
 
     def add(self, path: list[str | int], kind: str, value: Any) -> None:
         name = entry_name(path)
+        self._restored_in_place = kind == "data"
         self.values[name] = records.encode(self.encode(value, name))
         self.entries.append((path, kind))
 
     def add_tensors(self, tensors: Mapping[str, Any]) -> None:
         for name, tensor in tensors.items():
-            if type(tensor) is Tensor and tensor.is_cpu:
+            if isinstance(tensor, Tensor) and not tensor.is_contiguous() and _has_strides_to_keep(tensor):
+                self.add([entry_key(name)], "data", tensor)  # Only a tree can hold them.
+            elif type(tensor) is Tensor and tensor.is_cpu:
                 self.names.append(name)
                 self.leaves.append(tensor)
             else:
@@ -118,7 +128,8 @@ class Flat(InlineEncoder):
         for key, item in value.items():
             child = f"{name}/{escape(key)}"
             # The common case by the shortest way: a state may have 100,000 tensors.
-            if (type(item) is Tensor or type(item) is Parameter) and item.is_cpu and is_dense(item):
+            is_plain = type(item) is Tensor or type(item) is Parameter
+            if is_plain and item.is_cpu and is_dense(item) and item.is_contiguous():
                 self.names.append(child)
                 self.leaves.append(item)
                 tree[key] = _BUFFER if child in self.buffers else _TENSOR
@@ -131,21 +142,29 @@ class Flat(InlineEncoder):
             return self.leaf(value, name, _TENSOR)
         if isinstance(value, Inline):
             return InlineEncoder().encode(value.value, name, depth)
+        if self._restored_in_place and isinstance(value, dict) and _has_only_items(value):
+            return self.encode(_as_built_in(value), name, depth)
         return super().other(value, name, depth)
 
     def tensor(self, value: Tensor, name: str) -> Any:
         leaf = as_leaf(value)
-        return self.leaf(leaf, name, _CUDA if isinstance(leaf, Tensor) and leaf.is_cuda else _TENSOR)
+        if isinstance(leaf, Sharded):
+            return self.leaf(leaf, name, _TENSOR)
+        return self.leaf(leaf, name, _CUDA if leaf.is_cuda else _TENSOR, unusual_strides(leaf))
 
     def array(self, value: np.ndarray[Any, Any], name: str) -> Any:
         if value.dtype.name not in DTYPES or value.dtype.kind not in "biufc" or not value.dtype.isnative:
             return super().array(value, name)
-        return self.leaf(torch.from_numpy(np.require(value, requirements=["C", "W"])), name, _NDARRAY)
+        rows = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        strides = [stride // value.itemsize for stride in value.strides]
+        unusual = not value.flags.c_contiguous and min(strides) > 0
+        return self.leaf(rows, name, _NDARRAY, strides if unusual else None)
 
-    def leaf(self, leaf: Leaf, name: str, tag: list[str]) -> list[str]:
+    def leaf(self, leaf: Leaf, name: str, tag: list[str], strides: list[int] | None = None) -> list[Any]:
         self.names.append(name)
         self.leaves.append(leaf)
-        return _BUFFER if name in self.buffers else tag
+        tag = _BUFFER if name in self.buffers else tag
+        return [*tag, strides] if strides else tag
 
 
 class Targets(Flat):
@@ -156,6 +175,7 @@ class Targets(Flat):
         self.arrays: dict[str, np.ndarray[Any, Any]] = {}
         self.originals: dict[str, Tensor] = {}
         """The user's own objects, for leaves that only stand for them."""
+        self._restored_in_place = True
 
     def other(self, value: Any, name: str, depth: int) -> Any:
         if isinstance(value, Tensor) and is_dense(value):
@@ -195,10 +215,37 @@ class TorchDecoder(Decoder):
             raise ValueError(str(error)) from error
 
 
+def _has_strides_to_keep(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, Parameter) and unusual_strides(tensor) is not None
+
+
+def built_in_type(value: dict[Any, Any]) -> type:
+    """The kind of dict that an instance of any class of dict is stored as."""
+    return next(kind for kind in (defaultdict, Counter, OrderedDict, dict) if isinstance(value, kind))
+
+
+def _has_only_items(value: dict[Any, Any]) -> bool:
+    """Whether a dict has no attributes, other than those that mirror its items."""
+    attributes = vars(value) if type(value).__dictoffset__ else {}
+    return all(key in value and value[key] is item for key, item in attributes.items())
+
+
+def _as_built_in(value: dict[Any, Any]) -> Any:
+    items = {key: value[key] for key in value}
+    if isinstance(value, defaultdict):
+        return defaultdict(value.default_factory, items)
+    return built_in_type(value)(items)
+
+
 def _take_apart(tensor: Tensor) -> tuple[str, dict[str, Any]]:
     layout = str(tensor.layout).removeprefix("torch.")
     if layout in _SPARSE:
-        pieces = {part.strip("_"): getattr(tensor, part)() for part in _SPARSE[layout]}
+        parts = _SPARSE[layout]
+        if tensor.is_sparse and not tensor.is_coalesced():  # The public methods refuse such a tensor.
+            parts = tuple(f"_{part}" for part in parts)
+        if not all(hasattr(tensor, part) for part in parts):
+            raise Unsupported(f"torch {torch.__version__} hides the parts of this tensor. Coalesce it first")
+        pieces = {part.strip("_"): getattr(tensor, part)() for part in parts}
         return layout, pieces | {
             "size": list(tensor.shape),
             "coalesced": tensor.is_sparse and tensor.is_coalesced(),
@@ -222,23 +269,31 @@ def _take_apart(tensor: Tensor) -> tuple[str, dict[str, Any]]:
 
 def _put_together(kind: str, parts: dict[str, Any]) -> Tensor:
     if kind == "quantized":
-        if "axis" in parts:
-            return torch._make_per_channel_quantized_tensor(
-                parts["data"], parts["scale"], parts["zero"], parts["axis"]
-            )
-        return torch._make_per_tensor_quantized_tensor(parts["data"], parts["scale"], parts["zero"])
-    pieces = [parts[part.strip("_")] for part in _SPARSE[kind]]
+        return _quantized(parts)
+    pieces = [parts[part] for part in _SPARSE[kind]]
     extra = {"is_coalesced": parts["coalesced"]} if kind == "sparse_coo" else {}
     tensor: Tensor = getattr(torch, f"{kind}_tensor")(*pieces, parts["size"], check_invariants=True, **extra)
     return tensor
 
 
+def _quantized(parts: dict[str, Any]) -> Tensor:
+    axis = [parts["axis"]] if "axis" in parts else []
+    maker = "_make_per_channel_quantized_tensor" if axis else "_make_per_tensor_quantized_tensor"
+    if not hasattr(torch, maker):
+        raise CheckpointError(
+            f"Cannot load a quantized tensor: torch {torch.__version__} has no {maker}. Use an older torch, or "
+            "leave the entry out with `skip`."
+        )
+    tensor: Tensor = getattr(torch, maker)(parts["data"], parts["scale"], parts["zero"], *axis)
+    return tensor
+
+
 def _inline_tensor(parts: list[Any]) -> Tensor:
-    dtype, shape, data = parts
-    flat = torch.from_numpy(np.frombuffer(data, np.uint8).copy())
-    return (flat.view(DTYPES[dtype]) if data else torch.empty(0, dtype=DTYPES[dtype], device="cpu")).view(
-        shape
-    )
+    dtype, shape, data, *strides = parts
+    if not data:
+        return torch.empty(0, dtype=DTYPES[dtype], device="cpu").view(shape)
+    rows = torch.from_numpy(np.frombuffer(data, np.uint8).copy()).view(DTYPES[dtype]).view(shape)
+    return allocate(shape, rows.dtype, rows.device, *strides).copy_(rows) if strides else rows
 
 
 def _dtype(name: str) -> torch.dtype:

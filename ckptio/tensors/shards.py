@@ -59,6 +59,15 @@ def is_dtensor(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def local_shard(dtensor: Any) -> Tensor:
+    """The tensor itself that a DTensor wraps on this rank, and no view of it."""
+    shard: Tensor | None = getattr(dtensor, "_local_tensor", None)
+    if shard is None:
+        with torch.no_grad():
+            shard = dtensor.to_local()
+    return shard
+
+
 def as_leaf(tensor: Tensor) -> Leaf:
     if is_dtensor(tensor):
         return _from_dtensor(tensor)
@@ -71,8 +80,8 @@ def plain(tensor: Any) -> Tensor:
         if torch.nn.parameter.is_lazy(tensor):
             raise Unsupported("it is a lazy parameter with no shape yet. Run one forward pass first")
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
-            with torch._C.DisableTorchFunctionSubclass():
-                tensor = tensor.detach().as_subclass(Tensor)
+            with torch.no_grad():
+                tensor = tensor.as_subclass(Tensor).detach()
         elif hasattr(tensor, "trigger_wait"):
             tensor = tensor.trigger_wait()
         else:
@@ -97,7 +106,7 @@ def _from_dtensor(tensor: Any) -> Sharded:
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return Sharded(tensor.dtype, shape, _team(mesh), (), ())
-    local = plain(tensor._local_tensor)
+    local = plain(local_shard(tensor))
     regions, indices, size = _locate(shape, tuple(tensor.placements), tuple(mesh.shape), tuple(coordinate))
     if regions and size != local.shape:
         raise Unsupported(
@@ -121,7 +130,8 @@ def _locate(
     """A rank's regions, the index of each in its local tensor, and that tensor's shape."""
     cuts: list[list[tuple[int, int, int]]] = [[] for _ in shape]
     for placement, count, position in zip(placements, mesh, coordinate, strict=True):
-        if hasattr(placement, "dim"):
+        # Any other kind of shard, such as a strided one whose factor cannot be read, would be put in wrong places.
+        if hasattr(placement, "split_factor") or type(placement).__name__ == "Shard":
             cuts[placement.dim].append((getattr(placement, "split_factor", 1), count, position))
         elif not placement.is_replicate() and count > 1:
             raise Unsupported(

@@ -41,8 +41,8 @@ def test_a_missing_file_is_damage_and_no_fresh_start(saved):
 
 
 def test_a_newer_format_asks_for_an_upgrade_and_is_not_fallen_back_from(saved):
-    (saved / "commits" / "000000000002.json").write_bytes(records._seal(b'{"format":2,"unheard of":[]}'))
-    with pytest.raises(ckptio.CheckpointError, match=r"format 2.*Upgrade ckptio") as caught:
+    (saved / "commits" / "000000000002.json").write_bytes(records._seal(b'{"format":3,"unheard of":[]}'))
+    with pytest.raises(ckptio.CheckpointError, match=r"format 3.*Upgrade ckptio") as caught:
         ckptio.load(saved)
     assert type(caught.value) is ckptio.CheckpointError
 

@@ -3,13 +3,13 @@
 import io
 import pickle
 from collections import OrderedDict
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from torch._weights_only_unpickler import _get_allowed_globals, get_globals_in_pkl
 
-from ckptio.errors import ConfigError, listed
+from ckptio.errors import CheckpointError, ConfigError, listed
 from ckptio.format.records import Copy
 from ckptio.format.regions import strides
 from ckptio.format.values import Encoder, child
@@ -17,6 +17,7 @@ from ckptio.integrations.exports.files import Layout, Output
 from ckptio.integrations.exports.selection import Selection
 from ckptio.integrations.exports.zipped import archive
 from ckptio.log import log
+from ckptio.resume.modules import with_metadata
 from ckptio.resume.saved import Saved
 from ckptio.resume.whole import ByRank, plan_whole
 from ckptio.store.read import Reader
@@ -24,7 +25,26 @@ from ckptio.store.whole import Whole
 from ckptio.tensors.flatten import DTYPES
 from ckptio.tensors.stream import memory_at
 
-_STORAGES = torch.storage._dtype_to_storage_type_map()
+
+@cache
+def _storages() -> dict[torch.dtype, str]:
+    """The class that torch's files name for each of its older dtypes. All that writes such a file is private."""
+    builders = all(hasattr(torch._utils, f"_rebuild_tensor_{version}") for version in ("v2", "v3"))
+    if not (builders and hasattr(torch.storage, "_dtype_to_storage_type_map")):
+        raise CheckpointError(
+            f"Cannot write the files of torch {torch.__version__}. Export to safetensors, or use "
+            "torch.save(ckptio.load(url), path)."
+        )
+    return dict(torch.storage._dtype_to_storage_type_map())
+
+
+def _unusual_globals(data: io.BytesIO) -> list[str]:
+    """What `torch.load` will refuse by default, if torch still tells."""
+    try:
+        from torch._weights_only_unpickler import _get_allowed_globals, get_globals_in_pkl
+    except ImportError:
+        return []
+    return sorted(get_globals_in_pkl(data) - _get_allowed_globals().keys())
 
 
 class _Bytes:
@@ -44,7 +64,7 @@ class _Tensor:
         shape, dtype = self._tensor.copy.shape, DTYPES[self._tensor.copy.dtype]
         hooks: OrderedDict[int, Any] = OrderedDict()
         arguments = (_Bytes(self._tensor), 0, shape, strides(shape), False, hooks)
-        if dtype in _STORAGES:
+        if dtype in _storages():
             return torch._utils._rebuild_tensor_v2, arguments
         return torch._utils._rebuild_tensor_v3, (*arguments, dtype)
 
@@ -81,8 +101,8 @@ class _Pickler(pickle.Pickler):
             return None
         key = str(len(self.records))
         self.records[f"data/{key}"] = content
-        if dtype and dtype in _STORAGES:
-            return "storage", getattr(torch, _STORAGES[dtype]), key, "cpu", size // dtype.itemsize
+        if dtype and dtype in _storages():
+            return "storage", getattr(torch, _storages()[dtype]), key, "cpu", size // dtype.itemsize
         return "storage", torch.UntypedStorage, key, "cpu", size
 
 
@@ -98,7 +118,7 @@ def lay_out(selection: Selection, name: str) -> Layout:
     pickler = _Pickler(data)
     pickler.dump(value)
     data.seek(0)
-    if unusual := sorted(get_globals_in_pkl(data) - _get_allowed_globals().keys()):
+    if unusual := _unusual_globals(data):
         log.warning("torch.load will need safe_globals for %s, or weights_only=False.", listed(unusual))
     records: dict[str, bytes | Whole] = {
         "data.pkl": data.getvalue(),
@@ -119,8 +139,9 @@ def _portable(value: Any, selection: Selection) -> Any:
             )
         return _portable(value[selection.rank], selection)
     if type(value) in (dict, OrderedDict, ByRank):
-        items = ((key, _portable(item, selection)) for key, item in value.items())
-        return OrderedDict(items) if type(value) is OrderedDict else dict(items)
+        items = {key: _portable(item, selection) for key, item in value.items()}
+        ordered = OrderedDict(items) if type(value) is OrderedDict else items
+        return with_metadata(ordered, getattr(value, "_metadata", None))
     if type(value) in (list, tuple):
         return type(value)(_portable(item, selection) for item in value)
     if isinstance(value, np.generic) and value.dtype.kind in "biufcSU":

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,7 +15,9 @@ from ckptio.resume.foreign.optimizer import adopt, fit_optimizer, is_optimizer
 from ckptio.resume.foreign.source import Stored, Unreadable
 from ckptio.resume.foreign.view import WEIGHTS, Item, View, is_weights, open_reader, values_of
 from ckptio.resume.foreign.weights import Rename, choose_names, fit_weights
-from ckptio.resume.optimizers import OptimizerState
+from ckptio.resume.modules import with_metadata
+from ckptio.resume.optimizer_code import overrides_state_dict
+from ckptio.resume.optimizers import OWN_LAYOUT, OptimizerState
 from ckptio.resume.saved import Saved
 from ckptio.tensors.flatten import DTYPE_NAMES
 
@@ -148,11 +151,13 @@ class Fitting:
             self._kept += kept
             self._converted += sum(
                 isinstance(item, Stored)
-                and item.dtype != DTYPE_NAMES.get(getattr(live.values[key], "dtype", None))  # type: ignore[arg-type]
+                and item.dtype != DTYPE_NAMES.get(getattr(live.values.get(key), "dtype", None))  # type: ignore[arg-type]
                 for key, item in values.items()
             )
-            return values
+            return with_metadata(values, _renamed_metadata(value, rename))
         if entry.kind == "optimizer" and hasattr(entry.value, "param_groups"):
+            if not is_optimizer(value) and isinstance(value, dict) and overrides_state_dict(entry.value):
+                return value if OWN_LAYOUT in value else {OWN_LAYOUT: value}
             if not is_optimizer(value):
                 saved.problems.append(f"{name!r} is an optimizer here, but not there")
                 return _ABSENT
@@ -160,7 +165,12 @@ class Fitting:
             self._optimizers.append(entry.value)
             return fit_optimizer(saved, value, state, entry.value, self._renames) or _ABSENT
         access = objects.accessors(entry.value)
-        return _like(access[0]() if access else entry.value, value)
+        if access is None:
+            return _like(entry.value, value)
+        if objects.may_be_asked_early(entry.value):
+            with suppress(Exception):  # It may have no state until it has been loaded.
+                return _like(access[0](), value)
+        return value
 
     def _tell(self, taken: Sequence[str], places: dict[str, _Path], untouched: Sequence[str]) -> None:
         pairs = ((name, entry_name(places[name])) for name in taken)
@@ -173,6 +183,14 @@ class Fitting:
             f"Left as they were: {listed([*map(repr, [*untouched, *self._kept]), 'the random state'])}."
         )
         log.info("%s", " ".join(told))
+
+
+def _renamed_metadata(weights: dict[str, Any], rename: Rename) -> dict[str, Any] | None:
+    """The versions that torch noted of the modules, if the source has them."""
+    metadata = getattr(weights, "_metadata", None)
+    if not isinstance(metadata, dict):
+        return None
+    return {rename(f"{key}." if key else "")[:-1]: value for key, value in metadata.items()}
 
 
 def _look_up(value: Any, path: _Path) -> Any:

@@ -61,12 +61,23 @@ def fit_weights(
     live, name = state.values, state.name
     found = {key: value for key, value in stored.items() if not skipped(f"{name}/{key}")}
     tied = {_identity(live[key]): found[key] for key in found if key in live and _is_tensor(live[key])}
-    values, kept, missing = {}, list[str](), list[str]()
+    unsaved, obsolete = _unsaved_buffers(module, live), list(_obsolete(module))
+    extra = [
+        key
+        for key in found
+        if key not in live and key not in unsaved and not any(re.search(pattern, key) for pattern in obsolete)
+    ]
+    # A module's own loading code may know old names, and give values to the keys that came later.
+    values = {key: found[key] for key in extra if state.judges(key)}
+    left_to_module = {key for key in live if state.judges(key) and not skipped(f"{name}/{key}")}
+    kept, missing = list[str](), list[str]()
     for key, value in live.items():
         if key in found:
             values[key] = found[key]
         elif _is_tensor(value) and _identity(value) in tied:
             values[key] = tied[_identity(value)]
+        elif key in left_to_module:
+            continue
         else:
             values[key] = (
                 Stored(DTYPE_NAMES[value.dtype], tuple(value.shape), lambda region: [])
@@ -81,13 +92,7 @@ def fit_weights(
             f"the checkpoint lacks {listed(map(repr, missing))} (to leave keys as they are, name them in `skip`, "
             "where * stands for any text)"
         )
-    if extra := found.keys() - live.keys():
-        unsaved, obsolete = _unsaved_buffers(module), list(_obsolete(module))
-        saved.spare.update(
-            f"{name}/{escape(key)}"
-            for key in extra
-            if key not in unsaved and not any(re.search(pattern, key) for pattern in obsolete)
-        )
+    saved.spare.update(f"{name}/{escape(key)}" for key in extra if key not in values)
     return values, kept
 
 
@@ -99,13 +104,10 @@ def _identity(value: Any) -> int:
     return id(value.tensors[0] if isinstance(value, Sharded) and value.tensors else value)
 
 
-def _unsaved_buffers(module: nn.Module) -> set[str]:
+def _unsaved_buffers(module: nn.Module, live: Mapping[str, Any]) -> set[str]:
     """The module makes these itself, such as attention masks. An older version of it may have saved them."""
-    return {
-        WRAPPERS.sub("", f"{prefix}.{key}").removeprefix(".").removeprefix("module.")
-        for prefix, found in module.named_modules(remove_duplicate=False)
-        for key in found._non_persistent_buffers_set
-    }
+    buffers = module.named_buffers(remove_duplicate=False)
+    return {WRAPPERS.sub("", key).removeprefix("module.") for key, _ in buffers} - live.keys()
 
 
 def _obsolete(module: nn.Module) -> Iterator[str]:

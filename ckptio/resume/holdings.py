@@ -1,0 +1,90 @@
+"""What an object holds, seen without calling any of its code."""
+
+import inspect
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+# The search is for the model of a wrapper or a trainer, and must not walk through a dataset.
+_DEEPEST = 4
+_MOST_ITEMS = 1000
+_MOST_VISITS = 20_000
+
+
+def is_data_source(value: object) -> bool:
+    """Whether it is like a loader, a sampler or a dataset."""
+    return hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")
+
+
+def held(owner: object) -> Iterator[nn.Module | Optimizer | Tensor]:
+    """The modules, optimizers and tensors in an object's attributes, or named by its `state_dict`. Nearest first."""
+    nearest = [*_attributes(owner), *_named_by(getattr(owner, "state_dict", None))]
+    waiting: deque[tuple[Any, int]] = deque((item, 1) for item in nearest)
+    seen = {id(owner)}
+    while waiting and len(seen) < _MOST_VISITS:
+        value, depth = waiting.popleft()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(type(value), nn.Module | Optimizer | Tensor):
+            yield value
+        if depth < _DEEPEST and len(waiting) < _MOST_VISITS:
+            waiting.extend((item, depth + 1) for item in islice(_contents(value), _MOST_ITEMS))
+
+
+def weights_of(owner: object) -> Iterator[Tensor]:
+    """The tensors that an object holds, itself or through modules and optimizers."""
+    for value in held(owner):
+        if isinstance(value, nn.Module):
+            yield from value.parameters()
+            yield from value.buffers()
+        elif isinstance(value, Optimizer):
+            yield from parameters_of(value)
+        else:
+            yield value
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """A container of optimizers may have no groups of its own."""
+    return [parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+def _contents(value: object) -> Iterable[object]:
+    kind = type(value)  # A proxy would answer `isinstance` with its own code.
+    if issubclass(kind, dict):
+        return dict.values(value)  # type: ignore[arg-type]
+    if kind in (list, tuple, deque):
+        return value  # type: ignore[return-value]
+    if issubclass(kind, Optimizer):
+        return _attributes(value)
+    if issubclass(kind, nn.Module | Tensor | ModuleType | type) or is_data_source(value):
+        return ()
+    return _attributes(value)
+
+
+def _attributes(value: object) -> list[object]:
+    attributes: list[object] = list(value.__dict__.values()) if type(value).__dictoffset__ else []
+    for kind in type(value).__mro__:
+        for slot in filter(
+            inspect.ismemberdescriptor, vars(kind).values() if "__slots__" in vars(kind) else ()
+        ):
+            with suppress(AttributeError):  # It is not set.
+                attributes.append(slot.__get__(value))
+    return attributes
+
+
+def _named_by(function: object) -> list[object]:
+    """A function's closure, the globals that it uses, and the object that it is bound to."""
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return []
+    named = [function.__self__] if inspect.ismethod(function) else []
+    with suppress(TypeError, ValueError):  # It is compiled code, or a variable of its closure is not set.
+        variables = inspect.getclosurevars(function)
+        named += [*variables.nonlocals.values(), *variables.globals.values()]
+    return named
