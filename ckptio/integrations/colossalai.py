@@ -17,6 +17,7 @@ from ckptio.integrations.partitioned import (
     Moments,
     Partitions,
     Weights,
+    private,
     slice_of,
     team_of,
 )
@@ -47,7 +48,8 @@ class _Weights(Weights):
         self._wrapper = wrapper
 
     def _look(self) -> ModuleState:
-        self._wrapper._force_wait_all_gather()  # With `overlap_allgather`, the last step may still be landing.
+        if self._wrapper.overlap_allgather:  # The last step may still be landing.
+            private(self._wrapper, "_force_wait_all_gather", "`overlap_allgather`")()
         state = ModuleState(self._wrapper.module, self.name)
         for key, value in state.values.items():
             if id(value) in state.parameters and value.requires_grad:
@@ -96,6 +98,8 @@ class _Scaler:
 
     def __init__(self, scaler: Any) -> None:
         self._scaler = scaler
+        for field in self._FIELDS:
+            private(scaler, field, "Loss scaling for fp16")
 
     def state_dict(self) -> dict[str, Any]:
         return {field[1:]: getattr(self._scaler, field) for field in self._FIELDS}

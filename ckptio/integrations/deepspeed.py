@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import deepspeed.utils
 import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.moe.sharded_moe import MOELayer
@@ -24,9 +25,11 @@ from ckptio.integrations.partitioned import (
     Moments,
     Partitions,
     Weights,
+    private,
     slice_of,
     team_of,
 )
+from ckptio.log import log
 from ckptio.resume.adapters import StandIn
 from ckptio.resume.modules import ModuleState, Named, as_it_is
 from ckptio.resume.saved import Saved
@@ -134,6 +137,15 @@ class _Weights(Weights):
             return as_it_is
         return partial(replicated, team=team_of(_replicas(engine, parameter)))
 
+    def plan_restore(self, saved: Saved) -> Callable[[], object]:
+        if self._engine is None and not _parameters_lead_to_masters():
+            raise CheckpointError(
+                f"Cannot restore {self.name!r} by itself with this version of DeepSpeed: its parameters do not "
+                "lead to their masters, so the next step would undo the load. Put the engine in `state`, and "
+                "name what you do not want in `skip`."
+            )
+        return super().plan_restore(saved)
+
     def _apply(self, restore: Callable[[], None], masters_are_stale: bool) -> None:
         parameters: list[Any] = list(self._module.parameters())
         owners: set[Any]
@@ -148,6 +160,15 @@ class _Weights(Weights):
         for owner in owners:
             if hasattr(owner, "checkpoint_event_epilogue"):
                 owner.checkpoint_event_epilogue()  # Gathers the small parameters that stay whole.
+
+
+def _parameters_lead_to_masters() -> bool:
+    """Whether DeepSpeed's own code still uses the private names that are read here.
+
+    The parameters cannot tell: they also lack these names if there is no optimizer.
+    """
+    code = deepspeed.utils.safe_get_full_fp32_param.__code__
+    return {"_z3_optimizer", "_hp_mapping"} <= {*code.co_names, *code.co_consts}
 
 
 def _release(parameters: list[Any], owners: set[Any]) -> None:
@@ -213,7 +234,12 @@ class _Partitions(Partitions):
 
     def restored(self) -> None:
         if hasattr(self._outer, "_relink_hp_params_optimizer_state"):
-            self._outer._relink_hp_params_optimizer_state()  # For safe_get_full_optimizer_state and its kin.
+            self._outer._relink_hp_params_optimizer_state()
+        elif type(self._outer).__name__ in ("DeepSpeedZeroOptimizer", "BF16_Optimizer"):
+            log.warning(
+                "With this version of DeepSpeed, safe_get_full_optimizer_state and its kin may not see the "
+                "restored moments. Training does."
+            )
 
     def _named(self, parameter: Tensor, view: Callable[[Tensor], Leaf]) -> Named:
         known = self._weights.state.parameters.get(id(parameter))
@@ -287,8 +313,8 @@ class Progress(StandIn):
     def _refuse_half_a_step(self, verb: str) -> None:
         engine = self._engine
         if not engine.managed_gradient_accumulation():
-            done = engine._unmanaged_backward_count
-        elif engine._is_gradient_accumulation_boundary is None:
+            done = private(engine, "_unmanaged_backward_count", "Unmanaged gradient accumulation")
+        elif getattr(engine, "_is_gradient_accumulation_boundary", None) is None:
             done = engine.micro_steps % engine.gradient_accumulation_steps()
         else:
             return  # The caller sets the boundaries, and the engine does not count.

@@ -121,3 +121,21 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(2, example, tmp_path, [2, 4, 6, 8])
+
+
+def without_private_names(url):
+    plain, overlapping, scaled = boost(0), boost(0, overlap_allgather=True), boost(0, precision="fp16")
+    del type(plain["model"])._force_wait_all_gather
+    del scaled["optimizer"].mixed_precision_mixin.grad_scaler._growth_step
+    for state, name in ((overlapping, "_force_wait_all_gather"), (scaled, "_growth_step")):
+        with (
+            pytest.raises(ckptio.CheckpointError, match=f"has no `{name}`"),
+            ckptio.Checkpointer(url, state, background=False) as ckpt,
+        ):
+            ckpt.save(1)
+    with ckptio.Checkpointer(url, plain, background=False) as ckpt:
+        ckpt.save(1)
+
+
+def test_a_missing_private_name_costs_only_its_feature(tmp_path):
+    run(2, without_private_names, tmp_path)

@@ -354,3 +354,25 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(2, example, tmp_path, [4, 6, 8])
+
+
+def cached_plans_out_of_reach(url):
+    class Renamed(dcp.DefaultSavePlanner):
+        def finish_plan(self, plan):
+            finished = super().finish_plan(plan)
+            del self._cached_plans_key
+            return finished
+
+    dcp.save({"w": FULL}, storage_writer=Writer(url), planner=Renamed(enable_plan_caching=True))
+    with pytest.raises(CheckpointException, match="enable_plan_caching is not supported"):
+        dcp.save({"w": FULL}, storage_writer=Writer(url), planner=Renamed(enable_plan_caching=True))
+
+
+def test_without_a_private_name_only_plan_caching_is_refused(tmp_path):
+    run(1, cached_plans_out_of_reach, tmp_path)
+
+
+def test_lists_and_dicts_are_nested_as_they_were(tmp_path):
+    state = {"a": [FULL, {"b": [[FULL + 1], FULL + 2], "c": 3}], "d": {"e": FULL}}
+    dcp.save(state, storage_writer=Writer(tmp_path))
+    assert_equal(ckptio.load(tmp_path), state)

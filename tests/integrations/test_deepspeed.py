@@ -15,6 +15,7 @@ from torch.utils.dlpack import to_dlpack
 import ckptio
 from ckptio.resume.entries import State
 from ckptio.tensors.copy_on_write import storage_id
+from tests.core.gates import warnings_logged
 from tests.integrations import deepspeed_jobs as jobs
 from tests.integrations import manual
 from tests.support.ranks import CONTEXT, Died, outcomes, run
@@ -357,3 +358,55 @@ def test_the_manuals_examples(tmp_path):
     [command] = manual.examples("deepspeed", tmp_path / "twice", "console")
     subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, check=True)
     assert_equal(load_file(tmp_path / "model.safetensors"), trained)
+
+
+def without_private_names(url):
+    engine, messages = jobs.build(2), warnings_logged()
+    jobs.train(engine, 1)
+    expected = jobs.everything(engine)
+    del engine._is_gradient_accumulation_boundary, engine._unmanaged_backward_count
+    relink = engine.optimizer._relink_hp_params_optimizer_state
+    del type(engine.optimizer)._relink_hp_params_optimizer_state
+    deepspeed.utils.safe_get_full_fp32_param = lambda parameter: parameter.renamed
+    with ckptio.Checkpointer(url, {"engine": engine}, background=False) as ckpt:
+        ckpt.save(1)
+        assert ckpt.resume() == 1 and "safe_get_full_optimizer_state" in messages[0]
+        engine.optimizer._relink_hp_params_optimizer_state = relink  # The comparison needs it.
+        assert_equal(jobs.everything(engine), expected)
+        engine.managed_gradient_accumulation = lambda: False
+        with pytest.raises(ckptio.CheckpointError, match="has no `_unmanaged_backward_count`"):
+            ckpt.save(2)
+    with pytest.raises(ckptio.CheckpointError, match="Put the engine in `state`"):
+        ckptio.load(url, {"engine": {"module": engine.module}})
+
+
+def test_a_missing_private_name_costs_only_its_feature(tmp_path):
+    run(1, without_private_names, tmp_path)
+
+
+def diverge(url, stage):
+    engine = jobs.build(stage)
+    jobs.train(engine, 1)
+    with ckptio.Checkpointer(url, {"engine": engine}, background=False, keep_last=1) as ckpt:
+        ckpt.save(1)
+        weight = engine.module.hidden.weight
+        getattr(weight, "ds_tensor", weight).detach().view(-1)[0] = torch.nan
+        return ckpt.save(2).result().diverged, ckpt.resume()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_last_checkpoint_before_a_nan_is_resumed(tmp_path, stage):
+    assert run(2, diverge, tmp_path, stage) == [(True, 1)] * 2
+
+
+def steps_on_the_model_itself():
+    engine = jobs.build(0, precision="fp32")
+    jobs.train(engine, 1)
+    engine.zero_grad()
+    deferrable = State({"engine": engine}, 0, 1, "", random=False).capture().deferrable
+    return bool(deferrable), [storage_id(parameter) in deferrable for parameter in engine.parameters()]
+
+
+def test_parameters_that_have_no_masters_are_copied_at_once():
+    ((moments_wait, parameters_wait),) = run(1, steps_on_the_model_itself)
+    assert moments_wait and not any(parameters_wait)

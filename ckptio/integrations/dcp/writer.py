@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import (
     Metadata,
@@ -95,11 +94,7 @@ class Writer(Storage, StorageWriter):
         items, paths = plan.items, None
         if type(planner).create_global_plan is DefaultSavePlanner.create_global_plan:
             # DCP keeps any one rank's copy of what is not sharded. Offer all, and let digests decide.
-            own = (
-                self._own
-                if self._own and self._own.usable
-                else planner._cached_save_plan[planner._cached_plans_key]
-            )
+            own = self._own if self._own and self._own.usable else _cached_plan(planner)
             shards = [item for item in items if item.type is WriteItemType.SHARD]
             items = [item for item in own.items if item.type is not WriteItemType.SHARD] + shards
             offered, paths = own.items, own.planner_data if planner.flatten_state_dict else None
@@ -110,7 +105,11 @@ class Writer(Storage, StorageWriter):
             values[item.index.fqn] = _resolve(item, planner, values[item.index.fqn])
         flat = Flat()
         flat.buffers = _Everything()
-        nested = unflatten_state_dict(values, paths) if paths and values.keys() <= paths.keys() else values
+        nested = (
+            _nested({paths[key]: value for key, value in values.items()})
+            if paths and values and values.keys() <= paths.keys()
+            else values
+        )
         for key, value in nested.items():
             if isinstance(value, Tensor | Sharded):
                 flat.add_tensors({entry_name([key]): value})
@@ -127,6 +126,29 @@ class _Everything:
 
     def __contains__(self, name: object) -> bool:
         return True
+
+
+def _cached_plan(planner: Any) -> Any:
+    """This rank's plan, which a planner does not hand over again while it has not changed."""
+    try:
+        return planner._cached_save_plan[planner._cached_plans_key]
+    except AttributeError as error:
+        raise ConfigError(
+            f"enable_plan_caching is not supported with torch {torch.__version__} ({error}). Turn it off."
+        ) from error
+
+
+def _nested(values: dict[tuple[str | int, ...], Any]) -> Any:
+    """The state that DCP has flattened, from each value's path. A number in a path is a place in a list."""
+    if () in values:
+        return values[()]
+    below: dict[Any, dict[tuple[str | int, ...], Any]] = {}
+    for path, value in values.items():
+        below.setdefault(path[0], {})[path[1:]] = value
+    children = {key: _nested(inner) for key, inner in below.items()}
+    if any(isinstance(key, str) for key in children):
+        return children
+    return [children.get(place) for place in range(max(children) + 1)]
 
 
 def _follow(run: Run, steps: list[int | None]) -> tuple[int, Lineage]:
