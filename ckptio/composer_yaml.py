@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ckptio.backends.redact import redact_url
 from ckptio.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -22,7 +23,9 @@ _KEYS = {
     "load_path": "load_path",
     "load_weights_only": "load_weights_only",
 }
-NEEDED = {*_KEYS.values(), "run_name", "variables"}
+TELLTALES = {*_KEYS.values(), "max_duration", "train_loader", "global_train_batch_size", "save_overwrite"}
+"""Any of these keys marks such a file. LLM Foundry ships its own with `save_folder` commented out."""
+NEEDED = {*TELLTALES, "run_name", "variables"}
 _FOUNDRY_INTERVAL = "1000ba"
 _TRAINER_TIME = re.compile(r"[0-9_.e+-]+(ep|tok|sp|dur|iter)")
 
@@ -50,6 +53,10 @@ def for_callback(document: "DictConfig", overridden: Mapping[str, Any]) -> dict[
 
 def for_checkpointer(document: "DictConfig", overridden: Mapping[str, Any]) -> dict[str, Any]:
     """The options of a `Checkpointer`, which knows steps and times but no epochs or tokens."""
+    if "{run_name}" in str(overridden.get("url")):
+        raise ConfigError(
+            "`url` has {run_name} in it, which only the Composer callback fills in. Write the name."
+        )
     options = for_callback(document, overridden)
     if options.pop("load_weights_only", False) and "load_path" in options:
         raise ConfigError(
@@ -88,7 +95,7 @@ def fill(location: Any, run_name: str | None) -> Any:
     if not isinstance(location, str | os.PathLike):
         return location
     text = os.fsdecode(location)
-    for name in re.findall(r"\{(\w+)\}", text):
+    for name in re.findall(r"\{(\w+)\}", redact_url(text)):
         if name != "run_name":
             raise ConfigError(
                 f"A checkpoint folder cannot have {{{name}}} in it: all ranks and restarts share it."

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from difflib import get_close_matches
@@ -11,6 +12,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from ckptio import composer_yaml
+from ckptio.backends.redact import redact_key, redact_url
 from ckptio.errors import ConfigError
 from ckptio.store.policy import Best
 from ckptio.store.run import DEFAULT_TIMEOUT
@@ -47,7 +49,7 @@ class Config:
         checked = {}
         for key, value in options.items():
             if key not in _PARSERS:
-                raise ConfigError(f"Unknown option {key!r}. {_nearest(key, _PARSERS)}")
+                raise ConfigError(f"Unknown option {redact_key(key)!r}. {_nearest(key, _PARSERS)}")
             if value is not None:
                 try:
                     checked[key] = _PARSERS[key](value)
@@ -92,14 +94,19 @@ def read_yaml(
             for key, node in yaml_file.children(nodes.get(SECTION)).items():
                 if key in options and node.tag.endswith((":int", ":float")):
                     options[key] = node.value
-        elif composer_yaml.FOLDER in keys:
+        elif composer_yaml.FOLDER in keys or _is_for_composer(nodes):
             parent, places = document, {"url": composer_yaml.FOLDER, "load_path": "load_path"}
             options = composer(document, overridden or {})
+            if "url" not in options and (overridden or {}).get("url") is None:
+                raise ConfigError(
+                    f"{path} has no {composer_yaml.FOLDER!r}, so nothing says where the checkpoints are. Set that "
+                    "key, or pass url= to from_yaml."
+                )
         else:
-            hint = "".join(f" Should {key!r} be {SECTION!r}?" for key in get_close_matches(SECTION, keys, 1))
-            if outer := [key for key, node in nodes.items() if SECTION in yaml_file.children(node)]:
-                hint = f" The one under {outer[0]!r} must move to the top level."
-            raise ConfigError(f"{path} has no '{SECTION}:' section.{hint}")
+            raise ConfigError(
+                f"{path} has no '{SECTION}:' section, and no {composer_yaml.FOLDER!r} as a Composer file would."
+                + _misplaced_section(nodes)
+            )
         # Runs whose names are not filled in would share one folder, and resume each other.
         for option, key in places.items():
             if option in options:
@@ -110,9 +117,25 @@ def read_yaml(
     return options
 
 
+def _is_for_composer(nodes: Mapping[str, Any]) -> bool:
+    """Not if the file has options for ckptio in the wrong place, which would then be passed over in silence."""
+    return bool(nodes.keys() & composer_yaml.TELLTALES) and not ("url" in nodes or _misplaced_section(nodes))
+
+
+def _misplaced_section(nodes: Mapping[str, Any]) -> str:
+    """A hint, if the section seems to be there under another name or key."""
+    from ckptio.yaml_file import children
+
+    if outer := [key for key, node in nodes.items() if SECTION in children(node)]:
+        return f" The one under {outer[0]!r} must move to the top level."
+    sections = [key for key, node in nodes.items() if children(node)]
+    alike = get_close_matches(SECTION, sections, 1)
+    return f" Should {alike[0]!r} be {SECTION!r}?" if alike else ""
+
+
 def _refuse_placeholders(where: str, location: str, keys: Iterable[str]) -> None:
     """A shell's or a trainer's placeholder would be taken for a folder's name."""
-    folders = location.rpartition("@")[2]  # A password may have any character in it.
+    folders = redact_url(location).rpartition("@")[2]  # A password may have any character in it.
     if variable := re.search(r"\$([A-Z][A-Z_0-9]+)", folders):
         raise ConfigError(
             f"{where} has {variable[0]} in it, which only a shell fills in. Write ${{oc.env:{variable[1]}}}."
@@ -131,8 +154,11 @@ def _plain(value: Any) -> Any:
 
 
 def _may_show(key: str, value: Any) -> bool:
-    """A value that is given in place of a location or its options may hold a credential."""
-    return key not in ("url", "load_path", "storage_options") or isinstance(value, Real)
+    """A credential may be in a location or its options, or in lines that were indented under the wrong key."""
+    if isinstance(value, Real | timedelta):
+        return True
+    is_one_setting = isinstance(value, str) and not re.search(r"[^\W\d]\s*[:=]|://", value)
+    return is_one_setting and key not in ("url", "load_path", "storage_options")
 
 
 def _nearest(word: object, valid: Iterable[str]) -> str:
@@ -207,7 +233,7 @@ def _best(value: Any) -> Best:
         raise ValueError(f"Expected a metric and whether its min or max is best, {example}.")
     for key in value:
         if key not in Best._fields:
-            raise ValueError(f"Unknown key {key!r}. {_nearest(key, Best._fields)}")
+            raise ValueError(f"Unknown key {redact_key(key)!r}. {_nearest(key, Best._fields)}")
     # The mode has no default: a wrong guess would delete the best checkpoint.
     if not isinstance(value.get("metric"), str) or "mode" not in value:
         raise ValueError(f"It needs a metric and a mode, {example}.")
@@ -217,7 +243,31 @@ def _best(value: Any) -> Best:
 def _storage_options(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise ValueError("Expected a mapping of fsspec options, such as {endpoint_url: ...}.")
-    return {key: _plain(item) for key, item in value.items()}
+    with _resolving("'storage_options'"):
+        options = {key: _plain(item) for key, item in value.items()}
+    _refuse_run_on_keys(options)
+    return options
+
+
+def _resolving(source: str) -> AbstractContextManager[None]:
+    if "omegaconf" not in sys.modules:
+        return nullcontext()
+    from ckptio.yaml_file import resolving
+
+    return resolving(source)
+
+
+def _refuse_run_on_keys(options: Mapping[Any, Any]) -> None:
+    """YAML reads {secret:VALUE} as a key with no value, which others would quote as an unknown option."""
+    for key, value in options.items():
+        if isinstance(value, Mapping):
+            _refuse_run_on_keys(value)
+        elif value is None and not re.fullmatch(r"[\w.-]+", str(key)):
+            named = re.match(r"[a-zA-Z_]+[:= ]", str(key))
+            raise ValueError(
+                f"{repr(named[0] + '...') if named else 'A key'} has no value. In YAML, put a colon and a space "
+                "after each key, and quotes around a value that holds a comma."
+            )
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {

@@ -86,3 +86,35 @@ def test_what_is_meant_for_other_programs_is_passed_over(write):
         "command: echo ${file%.*}\nvariables: {run_name: gpt}\nsave_folder: runs/{run_name}\nload_path: base\n"
     )
     assert read_yaml(file) == {"url": "runs/gpt", "load_path": "base", "save_interval": "1000"}
+
+
+FOUNDRY = "run_name: gpt\nmax_duration: 100ba\n# save_folder: ./{run_name}/checkpoints\n"
+READERS = [composer_yaml.for_checkpointer, composer_yaml.for_callback, composer_yaml.for_commands]
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("keys", ["", "save_folder:\n", "command: echo ${file%.*}\n"])
+def test_a_file_with_no_folder_is_told_which_key_it_lacks(write, reader, keys):
+    with pytest.raises(ckptio.ConfigError, match=r"has no 'save_folder'.*url="):
+        read_yaml(write(FOUNDRY + keys), composer=reader)
+
+
+def test_a_url_stands_in_for_the_folder(write, tmp_path):
+    file = write(f"{FOUNDRY}save_interval: 3ba\nsave_num_checkpoints_to_keep: 2\n")
+    with ckptio.Checkpointer.from_yaml(file, {"seen": 0}, url=tmp_path / "run", background=False) as ckpt:
+        for step in range(ckpt.resume() + 1, 11):
+            ckpt.maybe_save(step)
+    assert [info.step for info in ckptio.list_checkpoints(tmp_path / "run")] == [6, 9]
+    for_callback = read_yaml(file, {"url": "runs/{run_name}"}, composer_yaml.for_callback)
+    assert for_callback == {"save_interval": "3ba", "keep_last": 2}
+    with pytest.raises(ckptio.ConfigError, match="only the Composer callback fills in"):
+        read_yaml(file, {"url": "runs/{run_name}"})
+
+
+@pytest.mark.parametrize(
+    "keys",
+    ["checkpoints: {keep_last: 3}", "trainer: {checkpoint: {keep_last: 3}}", "url: runs\nkeep_last: 3"],
+)
+def test_misplaced_options_are_not_passed_over_for_a_url(write, keys):
+    with pytest.raises(ckptio.ConfigError, match="has no 'checkpoint:' section"):
+        read_yaml(write(f"{FOUNDRY}{keys}\n"), {"url": "runs"})

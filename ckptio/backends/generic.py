@@ -16,7 +16,7 @@ import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
 
 from ckptio.backends.contract import Backend, Chunks, Item, Stream
-from ckptio.backends.redact import redact, redact_url
+from ckptio.backends.redact import redact, redact_name, redact_url, refuse_secret_query
 from ckptio.errors import CheckpointError, ConfigError, NotFoundError, StorageError
 
 T = TypeVar("T")
@@ -35,9 +35,16 @@ def _driver(scheme: str) -> Any:
         )
         raise ConfigError(f"No storage goes by {scheme}://. {hint}")
     try:
-        return fsspec.get_filesystem_class(scheme)
+        driver = fsspec.get_filesystem_class(scheme)
     except ImportError as error:
         raise ConfigError(f"{scheme}:// needs a package that is not installed: {error}") from error
+    for name in ("_strip_protocol", "_get_kwargs_from_urls"):
+        if not callable(getattr(driver, name, None)):
+            raise ConfigError(
+                f"ckptio cannot take a {scheme}:// URL apart, since this fsspec's driver has no {name}. Upgrade "
+                "ckptio, or install an earlier fsspec."
+            )
+    return driver
 
 
 class GenericBackend(Backend):
@@ -63,6 +70,8 @@ class GenericBackend(Backend):
                 "Use a name without '#' or '?', and put settings in storage_options."
             )
         self.in_process = issubclass(drivers[-1], MemoryFileSystem)
+        if self.in_process:
+            refuse_secret_query(url)
         self.url = url.rstrip("/") if self.in_process else redact_url(url).rstrip("/")
         # A driver that is not asynchronous has one connection, which threads would garble.
         self._concurrent = all(driver.async_impl for driver in drivers)
@@ -145,7 +154,7 @@ class GenericBackend(Backend):
         with self._turn():
             threading.Thread(target=run, name="ckptio-fsspec", daemon=True).start()
             ended = wait([outcome], self._timeout).done
-        place = f"{self.url}/{path}".rstrip("/")
+        place = f"{self.url}/{redact_name(path)}".rstrip("/")
         if not ended:
             self._connections.pop(os.getpid(), None)
             raise StorageError(f"Cannot {verb} {place}: no answer within {self._timeout:g} s.")
@@ -155,7 +164,7 @@ class GenericBackend(Backend):
         if isinstance(error, FileNotFoundError) and missing is NotFoundError:
             raise NotFoundError(f"{place} does not exist.")
         self._connections.pop(os.getpid(), None)  # It may be broken; the next call makes a new one.
-        raise StorageError(f"Cannot {verb} {place}: {self._explain(error)}")
+        raise StorageError(f"Cannot {verb} {place}: {self._explain(error, path)}")
 
     def _connect(self) -> tuple[Any, str]:
         if connection := self._connections.get(os.getpid()):
@@ -177,8 +186,8 @@ class GenericBackend(Backend):
             raise StorageError(f"Cannot connect to {self.url}: {self._explain(error)}") from None
         return self._connections.setdefault(os.getpid(), (fs, root.rstrip("/") or root))
 
-    def _explain(self, error: BaseException) -> str:
-        return redact(f"{type(error).__name__}: {error}", self._options)
+    def _explain(self, error: BaseException, path: str = "") -> str:
+        return redact(f"{type(error).__name__}: {error}", self._options, self._url, f"{self.url}/{path}")
 
 
 class _Range:

@@ -36,6 +36,12 @@ class PosixBackend(Backend):
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         if "\0" in url:
             raise ConfigError(f"The path {url!r} contains a NUL character.")
+        try:
+            os.fsencode(url)
+        except UnicodeEncodeError as error:
+            raise ConfigError(
+                f"The path {url!a} cannot be written in this locale's {error.encoding}. Set PYTHONUTF8=1."
+            ) from None
         self._as_given = os.path.expanduser(url)
         if not os.path.isabs(self._as_given):
             self._as_given = os.path.join(os.getcwd(), self._as_given)

@@ -5,11 +5,13 @@ Backends are imported when chosen, so that a local path pays for neither fsspec 
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckptio.backends.contract import Backend
+from ckptio.backends.redact import refuse_secret_query
 from ckptio.errors import ConfigError
+from ckptio.log import log
 
 ENTRY_POINTS = "ckptio.backends"
 
@@ -34,6 +36,7 @@ def open_backend(
     settings = dict(options or {})
 
     if prefix := _FILE_PREFIX.match(text):
+        refuse_secret_query(text)
         text = text[prefix.end() :]
     elif match := _URL.match(text):
         scheme = match[1].lower()
@@ -52,7 +55,7 @@ def open_backend(
     return PosixBackend(text, settings, timeout)
 
 
-def _backend_for(scheme: str) -> type[Backend]:
+def _backend_for(scheme: str) -> Callable[[str, Mapping[str, Any], float], Backend]:
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=ENTRY_POINTS, name=scheme):
@@ -66,10 +69,28 @@ def _backend_for(scheme: str) -> type[Backend]:
         return backend
 
     if scheme in ("s3", "s3a"):
-        from ckptio.backends.s3 import S3Backend
-
-        return S3Backend
+        return _open_s3
 
     from ckptio.backends.generic import GenericBackend
 
     return GenericBackend
+
+
+def _open_s3(url: str, options: Mapping[str, Any], timeout: float) -> Backend:
+    from ckptio.backends import s3_internals
+
+    refuse_secret_query(url)
+    try:
+        s3_internals.check_imports()
+        from ckptio.backends.s3 import S3Backend
+
+        return S3Backend(url, options, timeout)
+    except s3_internals.MissingName as name:
+        from ckptio.backends.generic import GenericBackend
+
+        log.warning(
+            "The installed libraries have no %s, so S3 is reached through s3fs alone, which is slower and retries "
+            "less. A newer ckptio may know them.",
+            name,
+        )
+        return GenericBackend(url, options, timeout)

@@ -69,6 +69,7 @@ class Client:
         """Whether this is a directory bucket of S3 Express, or an access point of one."""
         self._region: str | None = None
         self._endpoint = "S3"
+        self._token: str | None = None  # The last one sent, wherever it came from. A refusal may quote it.
         self._proven = False  # Whether endpoint and credentials have ever worked.
         self.trust_endpoint = False
         """Set it to wait out an outage even before the endpoint has ever answered."""
@@ -101,7 +102,7 @@ class Client:
         def again() -> T:
             nonlocal fault
             self._tries.repeating = True  # Each time, since `once` may retry something of its own.
-            log.info("Trying again to %s: %s", what, redact(str(fault), self._options))
+            log.info("Trying again to %s: %s", what, self._redact(fault))
             try:
                 return once()
             except Fault as error:
@@ -119,8 +120,11 @@ class Client:
             except Fault:
                 pass
         spent = f" Gave up after {time.monotonic() - started:.0f} s of retries." if fault.passing else ""
-        reason = redact(f"{self._endpoint} gave {fault}", self._options).rstrip(".")
+        reason = self._redact(f"{self._endpoint} gave {fault}").rstrip(".")
         raise StorageError(f"Cannot {what}: {reason}.{spent} {fault.advice}".rstrip())
+
+    def _redact(self, text: object) -> str:
+        return redact(str(text), self._options, {"token": self._token})
 
     def signer(self) -> Signer:
         process = self._process()
@@ -176,6 +180,7 @@ class Client:
             signer.sign(operation, request, means)
 
         signed = dict(request.headers.items())
+        self._token = request.headers.get("X-Amz-Security-Token")
         content = request.data or None
         if hasattr(content, "read"):
             content = iter(request.data)
@@ -278,7 +283,7 @@ class Client:
             boto.PartialCredentialsError,
             boto.ProfileNotFound,
         ) as error:
-            reason = redact(str(error), self._options)
+            reason = self._redact(error)
             raise ConfigError(
                 f"Wrong storage_options or AWS settings for s3://{self._bucket}: {reason}"
             ) from None

@@ -8,9 +8,11 @@ import asyncio
 import difflib
 import functools
 import inspect
+import logging
 import os
 import socket
 from collections.abc import Coroutine, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -22,7 +24,8 @@ from botocore.loaders import create_loader
 from botocore.utils import get_environ_proxies
 from s3fs import S3FileSystem
 
-from ckptio.backends.redact import redact
+from ckptio.backends.redact import redact, redact_key
+from ckptio.backends.s3_internals import check_file_system
 from ckptio.errors import ConfigError
 
 T = TypeVar("T")
@@ -30,12 +33,26 @@ T = TypeVar("T")
 # These run once per file, and building one costs several times more than signing it. Each is built once,
 # for a stand-in key.
 _PER_FILE = ("GetObject", "PutObject")
+_CREDENTIALS = {"x-amz-security-token": "The session token", "authorization": "The access key or the region"}
 _STAND_IN = "ckptio-key"
 _UNSIGNED_PAYLOAD = Config(s3={"payload_signing_enabled": False})
 _FSSPEC_OPTIONS = ("skip_instance_cache", "use_listings_cache", "listings_expiry_time", "max_paths")
 
 # Parsing the S3 service model is most of the cost of a client, so sessions share one parsed copy.
 _loader = functools.cache(create_loader)
+
+# At level DEBUG these print the session token, an endpoint's password, and the keys that a role is given.
+_is_our_call = ContextVar("ckptio_signing", default=False)
+for _name in (
+    "botocore.auth",
+    "botocore.endpoint",
+    "botocore.parsers",
+    "botocore.regions",
+    "aiobotocore.regions",
+):
+    logging.getLogger(_name).addFilter(
+        lambda record: record.levelno > logging.DEBUG or not _is_our_call.get()
+    )
 
 
 class _Built(Exception):
@@ -51,19 +68,30 @@ def filesystem(options: Mapping[str, Any]) -> Any:
     named = {*inspect.signature(S3FileSystem.__init__).parameters, *inspect.signature(AioSession).parameters}
     known = sorted((named | set(_FSSPEC_OPTIONS)) - {"self", "kwargs"})
     for name in options:
+        if name not in known and options[name] is None:
+            raise _nameless("it")
         if name not in known:
             nested = ["client_kwargs: {region_name: ...}", "client_kwargs: {verify: ...}"]
             close = [place for place in nested if f"{{{name}" in place]
             close += difflib.get_close_matches(str(name).removeprefix("aws_"), known, 1)
             hint = f"Did you mean {close[0]}?" if close else "It takes key, secret, endpoint_url and others."
-            raise ConfigError(f"storage_options: s3fs has no option {name!r}. {hint}")
+            raise ConfigError(f"storage_options: s3fs has no option {redact_key(name)!r}. {hint}")
     for name in ("client_kwargs", "config_kwargs", "s3_additional_kwargs"):
         if not isinstance(options.get(name), Mapping | None):
             raise ConfigError(f"storage_options: {name} must be a mapping.")
     try:
-        return S3FileSystem(**{**options, "skip_instance_cache": True, "asynchronous": False})
+        fs = S3FileSystem(**{**options, "skip_instance_cache": True, "asynchronous": False})
     except (KeyError, TypeError, ValueError) as error:
         raise ConfigError(f"storage_options: {redact(str(error), options)}") from None
+    check_file_system(fs)
+    return fs
+
+
+def _nameless(where: str) -> ConfigError:
+    """The name is not shown: in YAML's braces, what follows a comma in a secret becomes such a key."""
+    return ConfigError(
+        f"storage_options: {where} has an unknown key with no value. In YAML, quote a value that holds a comma."
+    )
 
 
 def _check_names(extra: Mapping[str, Any], model: Any) -> None:
@@ -72,10 +100,14 @@ def _check_names(extra: Mapping[str, Any], model: Any) -> None:
         shapes = (model.operation_model(operation).input_shape for operation in model.operation_names)
         known = {name for shape in shapes if shape for name in shape.members}
         for name in extra.keys() - known:
+            if extra[name] is None:
+                raise _nameless("s3_additional_kwargs")
             hint = "".join(
                 f" Did you mean {close}?" for close in difflib.get_close_matches(str(name), known, 1)
             )
-            raise ConfigError(f"storage_options: s3_additional_kwargs has {name!r}, unknown to S3.{hint}")
+            raise ConfigError(
+                f"storage_options: s3_additional_kwargs has {redact_key(name)!r}, unknown to S3.{hint}"
+            )
 
 
 def _pair(value: Any) -> Any:
@@ -146,6 +178,13 @@ class Signer:
         if hasattr(request.data, "read") and not self._signs_payloads:
             request.context["client_config"] = _UNSIGNED_PAYLOAD
         self._run(means.sign(operation, request))
+        for name, value in request.headers.items():
+            # The HTTP library would refuse it too, and quote it.
+            if isinstance(value, str) and ("\n" in value or "\r" in value):
+                raise ConfigError(
+                    f"{_CREDENTIALS.get(name.lower(), f'The header {name}')} for s3://{self._bucket} has a line "
+                    "break in it. If it was read from a file, strip the end of the line."
+                )
 
     async def _build(self, operation: str, params: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
         meta = self._client.meta
@@ -161,7 +200,11 @@ class Signer:
         raise ConfigError(f"An event handler of the session in storage_options answered {operation} itself.")
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(work, self._fs.loop)
+        async def as_our_call() -> T:
+            _is_our_call.set(True)  # For this task alone.
+            return await work
+
+        future = asyncio.run_coroutine_threadsafe(as_our_call(), self._fs.loop)
         try:
             return future.result(self._timeout)
         finally:

@@ -5,10 +5,11 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from ckptio.backends.redact import hide_secrets
 from ckptio.cli.exits import EXPLAINED, exit_code_of
 
 
@@ -53,7 +54,21 @@ def _run(words: list[str]) -> None:
             # Typer imports Pydantic to check any string, which takes longer than the rest of a listing.
             import_module("ckptio.cli.ls").ls(target, as_json=len(words) == 3)
         case _:
-            typer.main.get_command(_app(words))(words, prog_name="ckptio")
+            _parse_and_run(words)
+
+
+def _parse_and_run(words: list[str]) -> None:
+    try:
+        code = typer.main.get_command(_app(words))(words, prog_name="ckptio", standalone_mode=False)
+    except Exception as error:
+        usage: Any = error  # Typer's usage errors have no public base class.
+        if not hasattr(usage, "format_message"):
+            raise
+        # It quotes the words that it could not place, and one may be a URL, or the part of one after a space.
+        usage.message = hide_secrets(usage.message, words, " ".join(words))
+        usage.show()
+        code = usage.exit_code
+    raise SystemExit(code)
 
 
 def _app(words: list[str]) -> typer.Typer:

@@ -92,7 +92,9 @@ def _options(config: Config) -> dict[str, Any]:
         "url": run_of(config).url,
         "load_path": config.load_path and redact_url(config.load_path),
         "keep_best": config.keep_best and config.keep_best._asdict(),
-        "storage_options": sorted(config.storage_options),
+        "storage_options": sorted(
+            name for name, value in config.storage_options.items() if value is not None
+        ),
     }
 
 

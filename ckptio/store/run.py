@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ckptio.backends import open_backend
 from ckptio.backends.contract import Item
+from ckptio.backends.redact import redact_name
 from ckptio.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from ckptio.format import names, records
 from ckptio.format.records import Commit
@@ -41,7 +42,7 @@ class Run:
         self.timeout = timeout
 
     def where(self, path: str) -> str:
-        return f"{self.url.rstrip('/')}/{path}"
+        return f"{self.url.rstrip('/')}/{redact_name(path)}"
 
     def items(self, folder: str = "") -> Sequence[Item]:
         return within(self.timeout, f"Listing {self.where(folder)}", lambda: self.backend.list(folder))

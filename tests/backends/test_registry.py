@@ -58,6 +58,7 @@ def test_the_scheme_chooses_the_backend(url, chosen, shown):
         (None, "not NoneType"),
         (b"run", "not bytes"),
         ("a\0b", "NUL"),
+        ("run-\ud800", "cannot be written in this locale"),
         ("s3:/bucket/run", "malformed"),
         (Path("gs://bucket/run"), "pathlib"),
         ("s3:bucket/run", "malformed"),

@@ -84,6 +84,10 @@ def test_a_file_as_people_save_it_means_the_same(file, data):
         ("500", "1.000", "'save_interval'"),
         ("keep_last: 3", "keep_last: true", "'keep_last'"),
         ("keep_last: 3", "format: zar", "Did you mean 'zarr'?"),
+        ("keep_last: 3", "hyperparameters: scripts", "Did you mean 'script'?"),
+        ("keep_last: 3", "hyperparameters: true", "match, script, checkpoint"),
+        ("run_name: gpt-1b", "```yaml\nrun_name: gpt-1b", "belong to Markdown"),
+        ("run_name: gpt-1b", "run_name: ???", "'run_name' has no value"),
         ("keep_last: 3", "background: false", "'memory_interval' needs"),
         ("keep_last: 3", "url: again", "duplicate key"),
         (", mode: min", "", "a mode"),
@@ -108,6 +112,13 @@ def test_a_mistake_is_named(file, old, new, words):
     with pytest.raises(ckptio.ConfigError) as caught:
         ckptio.Checkpointer.from_yaml(file, {})
     assert words in str(caught.value) and str(file) in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("", "match"), ("Script", "script"), ("' checkpoint '", "checkpoint")]
+)
+def test_hyperparameters_as_people_type_it(file, typed, meant):
+    assert read(file, f"{YAML}  hyperparameters: {typed}\n").hyperparameters == meant
 
 
 def test_missing_huge_and_endless_files_are_refused(file):
