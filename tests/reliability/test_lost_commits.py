@@ -24,10 +24,9 @@ def assert_refused(copy):
 
 
 @pytest.mark.parametrize("left_out", [["commits"], ["0*.json"], ["commits", "jobs"], ["0*.json", "jobs"]])
-@pytest.mark.parametrize("keep_last", [None])
-def test_a_copy_of_a_running_job(folder, tmp_path, left_out, keep_last):
+def test_a_copy_of_a_running_job(folder, tmp_path, left_out):
     copy = tmp_path / "copy"
-    with job(folder, keep_last=keep_last) as checkpointer:
+    with job(folder) as checkpointer:
         save(checkpointer, 1, 2, 3)
         shutil.copytree(folder, copy, ignore=shutil.ignore_patterns(*left_out))
     assert_refused(copy)
