@@ -31,6 +31,8 @@ from ckptio.tensors.staging import Staging
 from ckptio.tensors.stream import Stream
 from ckptio.tensors.worker import Worker
 
+_PATIENCE_FOR_A_CHECK = 5.0
+
 
 class Background:
     """The caller's thread copies. The copier thread copies what could wait. The courier awaits commits."""
@@ -239,6 +241,7 @@ class Background:
 
     def turn_back(self, step: int | None) -> None:
         """Before a resume: commit the newest snapshot if that is the one wanted, and forget the others."""
+        self.pause()
         self.drain()
         latest = self._latest
         if latest is None:
@@ -265,7 +268,8 @@ class Background:
     def drain(self) -> None:
         if self._held:
             self._await_copier()
-        self._snapshots.drain()
+        # A job that is failing must not wait here for a dead rank's check: its agents can do that themselves.
+        self._snapshots.drain(None if self._latest and self._latest.durable else _PATIENCE_FOR_A_CHECK)
         self._courier.drain()
 
     def close(self, finished: bool, wait: bool) -> None:

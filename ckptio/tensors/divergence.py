@@ -91,8 +91,8 @@ class SnapshotGuard:
             if snapshot:
                 self._commit(snapshot)
 
-    def drain(self) -> None:
-        self._checker.drain()
+    def drain(self, timeout: float | None = None) -> None:
+        self._checker.drain(timeout)
 
     def close(self, wait: bool) -> None:
         self._checker.stop(wait)

@@ -199,6 +199,8 @@ class Saver:
         """Wait for the saves and for the other ranks. Rank 0 does `work`; then all raise any failure."""
 
         def produce() -> Failure | None:
+            if self.background:
+                self.background.pause()
             self.drain()
             return self.commits.unreported()
 

@@ -25,11 +25,11 @@ class Worker:
             self._unfinished += 1
         self._jobs.put(job)
 
-    def drain(self) -> None:
+    def drain(self, timeout: float | None = None) -> None:
         if not self._thread.is_alive():  # As in a forked child, whose optimizer has the hook that waits here.
             return
         with self._changed:
-            self._changed.wait_for(lambda: not self._unfinished)
+            self._changed.wait_for(lambda: not self._unfinished, timeout)
 
     def stop(self, wait: bool) -> None:
         self._jobs.put(None)

@@ -4,6 +4,7 @@ import io
 import json
 import threading
 from contextlib import redirect_stdout, suppress
+from itertools import count
 from math import inf, nan
 
 import pytest
@@ -229,10 +230,10 @@ def test_a_running_job_goes_back_to_its_last_finite_snapshot(url):
 def _killed_before_the_check(url, script):
     """The ranks never learn of the NaN, so it is up to the agents."""
     scan = background.has_diverged
-    calls = iter(range(len(script)))
+    calls = count(1)
 
     def stalled(*arguments):
-        if next(calls) == len(script) - 1:
+        if next(calls) == len(script):
             threading.Event().wait()
         return scan(*arguments)
 
@@ -248,6 +249,27 @@ def test_a_rescue_marks_a_nan_and_keeps_the_snapshot_before_it(url, world, scrip
     assert outcomes(world, _killed_before_the_check, url, script, nodes=world) == [Died(-9)] * world
     assert [step for step, _ in run(world, _resume, url, nodes=world)] == [abs(kept[0])] * world
     assert _listed(url) == kept
+
+
+def _peer_dies_before_its_check(url):
+    def leave(_):
+        raise InterruptedError
+
+    def scan_or_die(*arguments):
+        if rank() == 1 and next(calls) == 1:
+            die()
+        return scan(*arguments)
+
+    scan, calls = background.has_diverged, count()
+    background.has_diverged, background._PATIENCE_FOR_A_CHECK = scan_or_die, 0.1
+    _save(url, "sS", leave)
+
+
+def test_a_failing_job_does_not_wait_for_the_check_of_a_dead_node(url):
+    survivor, dead = outcomes(2, _peer_dies_before_its_check, url, nodes=2)
+    assert isinstance(survivor, InterruptedError) and dead == Died(-9)
+    assert [step for step, _ in run(2, _resume, url, nodes=2)] == [1, 1]
+    assert _listed(url) == [1, -2]
 
 
 def _with_one_buffer(url):

@@ -139,9 +139,9 @@ def _threads_after_save(url):
             expected = list(pool.map(evaluate, range(2)))
             addresses = [parameter.data_ptr() for parameter in model.parameters()]
             checkpointer.save(1)
-            outputs = list(pool.map(evaluate, range(2)))
+            futures = [pool.submit(evaluate) for _ in range(2)]
         go.set()
-    assert_same(outputs, expected)
+    assert_same([future.result() for future in futures], expected)
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
 
 
