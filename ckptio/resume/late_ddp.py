@@ -1,50 +1,94 @@
-"""The DDP that `replicate` builds at a module's first forward pass, which is after a resume.
+"""Reach the DDP wrappers that `state` does not show, and those that are built or used only after a resume."""
 
-A new DDP gives every rank the first one's parameters. A resumed run had that done long ago, and doing it again
-would merge those that have come to differ since.
-"""
-
-import sys
-from collections.abc import Callable, Collection
+import gc
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
 from typing import Any
+from weakref import WeakSet
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from ckptio.tensors.shards import is_dtensor
 
 
-def replication(module: nn.Module) -> Any:
-    """torch's record of a module that was given to `replicate`, or `None`."""
-    composable = sys.modules.get("torch.distributed._composable.replicate")
-    return composable.replicate.state(module) if composable and isinstance(module, composable.DDP) else None
+@cache
+def all_wrappers() -> WeakSet[DistributedDataParallel]:
+    """Every DDP of this process. A module does not know its wrapper, so the first call asks the collector."""
+    wrappers = WeakSet(_existing_wrappers())
+
+    def note(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            wrappers.add(parent)
+
+    register_module_module_registration_hook(note)
+    return wrappers
 
 
-class Restart:
-    """Takes the place of the record's `lazy_init` until that is called.
+def _existing_wrappers() -> list[DistributedDataParallel]:
+    classes: list[type] = [DistributedDataParallel]
+    for known in classes:
+        classes += known.__subclasses__()
+    referrers = gc.get_referrers(*classes)
+    if not any(referrer is DistributedDataParallel.__mro__ for referrer in referrers):
+        # The program has called gc.freeze(), which hides all that was there before.
+        gc.unfreeze()
+        referrers = gc.get_referrers(*classes)
+        gc.freeze()
+    return [referrer for referrer in referrers if type(referrer) in classes]
 
-    Building the DDP at once would lose any communication hook that is registered later.
+
+def around_construction(around: Callable[[Any, nn.Module, Callable[[], None]], None]) -> Callable[[], None]:
+    """Have `around(wrapper, module, construct)` build each new DDP. Returns what ends that."""
+    original = DistributedDataParallel.__init__
+
+    @wraps(original)
+    def __init__(wrapper: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        around(wrapper, module, lambda: original(wrapper, module, *args, **kwargs))
+
+    def end() -> None:
+        if DistributedDataParallel.__init__ is __init__:  # Else another library has wrapped it in turn.
+            DistributedDataParallel.__init__ = original  # type: ignore[method-assign]
+
+    DistributedDataParallel.__init__ = __init__  # type: ignore[method-assign,assignment]
+    return end
+
+
+@contextmanager
+def values_kept(module: nn.Module, restored: Collection[int]) -> Iterator[None]:
+    """A new DDP gives every rank the first one's values. Undo that for the tensors with these ids.
+
+    A resumed run had it done long ago, and doing it again would merge those that have come to differ since.
     """
+    kept = [
+        (tensor.detach(), tensor.detach().to("cpu", copy=True))
+        for tensor in (*module.parameters(), *module.buffers())
+        if id(tensor) in restored and not is_dtensor(tensor)
+    ]
+    yield
+    for tensor, value in kept:
+        tensor.copy_(value)
 
-    def __init__(
-        self, record: Any, restored: Collection[int], order: str, rehearse: Callable[[Any, str], None]
-    ) -> None:
-        self.order = order
-        """Of the buckets, which a save before the first forward pass must pass on."""
-        self._record, self._restored, self._rehearse = record, restored, rehearse
 
-    def __call__(self) -> None:
-        torch.compiler.disable(self._start)()
+def before_training(wrapper: Any, prepare: Callable[[Any], bool]) -> None:
+    """Call `prepare(wrapper)` before each forward pass that records gradients, until it returns True.
 
-    def _start(self) -> None:
-        record = self._record
-        del record.lazy_init
-        evens_out = record._init_kwargs.get("init_sync", True)
-        record._init_kwargs["init_sync"] = False
-        record.lazy_init()
-        group = record._ddp.process_group
-        for parameter in record._param_list if evens_out else ():
-            if id(parameter) not in self._restored:
-                dense = parameter.detach().contiguous()
-                dist.broadcast(dense, dist.get_global_rank(group, 0), group)
-                parameter.detach().copy_(dense)
-        self._rehearse(record._ddp, self.order)
+    A forward hook would not do: `replicate` never calls its DDP, only this method of it.
+    """
+    if not hasattr(type(wrapper), "_pre_forward"):
+        raise AttributeError("DistributedDataParallel has no attribute '_pre_forward'")
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _pre_forward(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and prepare(wrapper):
+            cancel_before_training(wrapper)
+        return type(wrapper)._pre_forward(wrapper, *args, **kwargs)
+
+    wrapper._pre_forward = _pre_forward
+
+
+def cancel_before_training(wrapper: Any) -> None:
+    vars(wrapper).pop("_pre_forward", None)

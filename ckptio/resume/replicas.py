@@ -7,19 +7,24 @@ from torch.nn.parallel import DistributedDataParallel
 from ckptio.tensors.shards import is_dtensor
 
 _AVERAGING = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook", "powerSGD_hook")
+_READ = ("_comm_hooks", "parameters_to_ignore", "require_backward_grad_sync")
+"""What is read from a DDP that torch does not document. Without them, nothing is vouched for."""
 
 
 def replica_teams(module: nn.Module) -> dict[int, int]:
-    """The team of each parameter that DDP keeps equal, by id: those that only averaged gradients change."""
-    if not isinstance(module, DistributedDataParallel) or not module.require_backward_grad_sync:
+    """The team of each parameter that DDP keeps equal, by id: those that only averaged gradients change.
+
+    A save compares a sample of these, and all values of the others.
+    """
+    if not isinstance(module, DistributedDataParallel) or not all(hasattr(module, name) for name in _READ):
         return {}
-    if not all(_averages(hook) for hook, _ in module._comm_hooks):
+    if not module.require_backward_grad_sync or not all(_averages(hook) for hook, _ in module._comm_hooks):
         return {}
     # Such a table shortens the rows that its own rank looks up.
     clipped = {
-        id(found.weight)
-        for found in module.modules()
-        if isinstance(found, nn.Embedding | nn.EmbeddingBag) and found.max_norm is not None
+        id(table.weight)
+        for table in module.modules()
+        if isinstance(table, nn.Embedding | nn.EmbeddingBag) and table.max_norm is not None
     }
     team = min(dist.get_process_group_ranks(module.process_group))
     return {

@@ -168,10 +168,11 @@ def with_loaders(url):
 
 
 def with_buckets(url):
-    """From three ranks on, the order of DDP's buckets is stored. Gives whether DDP knows it after `resume`."""
+    """From three ranks on, the order of DDP's buckets is stored. Gives whether DDP's first pass has it."""
     model = nn.parallel.DistributedDataParallel(network(1))
     with ckptio.Checkpointer(url, {"model": model}, background=False) as checkpointer:
         if checkpointer.resume():
+            model(torch.ones(2, 2))
             return model._has_rebuilt_buckets
         for _ in range(2):
             model(torch.ones(2, 2)).sum().backward()
