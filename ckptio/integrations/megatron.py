@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedBase
-from megatron.core.distributed.data_parallel_base import _BaseDataParallel
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.optimizer.optimizer import (
     Float16OptimizerWithFloat16Params,
@@ -39,6 +39,14 @@ from ckptio.tensors.flatten import Flat, Inline
 from ckptio.tensors.shards import Sharded
 
 _SIZES = ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
+_WRAPPERS = (
+    Float16Module,
+    # The base of all data parallel wrappers is private.
+    next(
+        (base for base in DistributedDataParallel.__mro__ if base.__name__ == "_BaseDataParallel"),
+        DistributedDataParallel,
+    ),
+)
 
 
 def adapt(value: Any) -> Any:
@@ -74,7 +82,7 @@ def _chain(optimizer: Any) -> list[Any]:
 
 
 def _bare(module: Any) -> Any:
-    return _bare(module.module) if isinstance(module, _BaseDataParallel | Float16Module) else module
+    return _bare(module.module) if isinstance(module, _WRAPPERS) else module
 
 
 class Model(ShardedState):
@@ -263,6 +271,11 @@ def _masters(link: Any, at: int, name: str) -> Iterator[tuple[Tensor, Tensor, in
             "optimizer's sharded_state_dict() into `state` in its place."
         )
     if isinstance(link, DistributedOptimizer):
+        if not hasattr(link, "_get_model_param_range_map"):
+            raise CheckpointError(
+                f"Cannot store {name!r}: this version of Megatron does not tell which part of a parameter its "
+                "distributed optimizer holds. Put the optimizer's sharded_state_dict() into `state` in its place."
+            )
         parameters = [*link.model_fp32_groups[at], *link.model_float16_groups[at]]
         masters = [*link.shard_fp32_groups[at], *link.shard_fp32_from_float16_groups[at]]
         for parameter, master in zip(parameters, masters, strict=True):
@@ -281,7 +294,10 @@ class Progress(StandIn):
     def __init__(self, chain: Sequence[Any]) -> None:
         self.chain = chain
         self._scalers = [link.grad_scaler for link in chain if getattr(link, "grad_scaler", None)]
-        self._tracker = megatron_random._CUDA_RNG_STATE_TRACKER
+        try:
+            self._tracker = megatron_random._CUDA_RNG_STATE_TRACKER
+        except AttributeError:
+            self._tracker = megatron_random.get_cuda_rng_tracker()  # This makes one, if there is none yet.
 
     def _sizes(self) -> list[list[int | None]]:
         configs = [getattr(_bare(model.chunks[0]), "config", None) for model in _models(self.peers)]

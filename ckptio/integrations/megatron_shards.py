@@ -98,9 +98,12 @@ class Piece(NamedTuple):
 
     @property
     def leads(self) -> bool:
-        """Whether it is the first replica but for data parallelism, which is the last number of the id."""
+        """Whether it is on the first pipeline stage that has it. Only that stage's ranks cut it alike.
+
+        The last two numbers of a replica's id are its places in tensor and in data parallelism.
+        """
         replica = self.shard.replica_id
-        return isinstance(replica, int) or is_main_replica(replica[:-1])
+        return isinstance(replica, int) or is_main_replica(replica[:-2])
 
     def all(self) -> list[Part]:
         stacked = (1,) * self.shard.prepend_axis_num
@@ -205,7 +208,7 @@ class ShardedState(StandIn):
         return False
 
     def to_write(self, piece: Piece) -> list[Part]:
-        # Training keeps a parameter's replicas equal, so they share the work. Else only the main one counts.
+        # A parameter's replicas are compared, and share the work. Of anything else, only the main one counts.
         shared = isinstance(piece.source, nn.Parameter)
         return piece.all() if shared or is_main_replica(piece.shard.replica_id) else []
 

@@ -6,13 +6,14 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import (
     LocalNonpersistentObject,
     ShardedObject,
     ShardedTensor,
     ShardedTensorFactory,
 )
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -72,6 +73,46 @@ def test_a_killed_run_ends_like_an_uninterrupted_one(tmp_path, layout):
     assert [start for start, _ in resumed] == [5, 5]
     assert_equal([found for _, found in resumed], [found for _, found in expected])
     assert resumed[0][1][2] > 3, "most steps should have updated the weights"
+
+
+def drift(url, layout, stop):
+    """The norms, which every tensor parallel rank has whole, get other gradients on each."""
+    trainer = jobs.Trainer(**layout)
+    norm = trainer.bare[0].decoder.final_layernorm.weight
+    norm.register_hook(lambda gradient: gradient + parallel_state.get_tensor_model_parallel_rank() - 0.5)
+    with ckptio.Checkpointer(url, trainer.state, background=False) as ckpt:
+        for _ in range(ckpt.resume(), stop):
+            trainer.train(1)
+        ckpt.save(stop)
+    return norm.detach(), trainer.weights()
+
+
+@pytest.mark.parametrize(("world", "layout"), [(2, {"distributed": False}), (4, {"overlap": True})])
+def test_replicas_that_have_drifted_apart_continue_exactly(tmp_path, world, layout):
+    layout = layout | {"tp": 2}
+    expected = run(world, drift, tmp_path / "whole", layout, 4)
+    assert not expected[0][0].equal(expected[1][0])
+    run(world, drift, tmp_path / "run", layout, 3)
+    assert_equal(run(world, drift, tmp_path / "run", layout, 4), expected)
+
+
+def without_private_names(url):
+    trainer = jobs.Trainer()
+    trainer.train(1)
+    tracker = tensor_parallel.get_cuda_rng_tracker()
+    streams = list(tracker.get_states())
+    del tensor_parallel.random._CUDA_RNG_STATE_TRACKER
+    tensor_parallel.random.get_cuda_rng_tracker = lambda: tracker
+    with ckptio.Checkpointer(url, trainer.state, background=False) as ckpt:
+        ckpt.save(1)
+        assert streams and list(ckptio.load(url)["optimizer"]["progress"]["random"]) == streams
+        del DistributedOptimizer._get_model_param_range_map
+        with pytest.raises(ckptio.CheckpointError, match="Put the optimizer's sharded_state_dict"):
+            ckpt.save(2)
+
+
+def test_a_private_name_that_megatron_drops_costs_only_its_feature(tmp_path):
+    run(1, without_private_names, tmp_path)
 
 
 def save(url, layout, steps=2):
