@@ -9,8 +9,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
 from ckptio.errors import ConfigError, CoordinationError
 from ckptio.format.records import digest
@@ -42,7 +42,7 @@ class World:
 
     def gloo(self, name: str, members: Sequence[int], timeout: timedelta) -> Any:
         """A process group that training knows nothing of. Only its members call this, each name once."""
-        store = PrefixStore(f"gloo/{name}/{members[0]}", self._store)
+        store = _under(f"gloo/{name}/{members[0]}", self._store)
         return dist.ProcessGroupGloo(store, members.index(self.rank), len(members), timeout)
 
     @classmethod
@@ -68,14 +68,30 @@ class World:
         rank = members.index(dist.get_rank())
         prefix = f"ckptio/{digest(str((members, purpose)).encode())}"
         # A client of our own, where torch can make one: training may block the shared one while it waits.
-        shared = dist.distributed_c10d._get_default_store()
+        shared = _default_store()
         try:
-            store = PrefixStore(prefix, shared.clone() if hasattr(shared, "clone") else shared)
+            store = _under(prefix, shared.clone() if hasattr(shared, "clone") else shared)
             world = _Meeting(store, rank, len(members), timeout, what).run()
         except RuntimeError as error:
             raise store_lost(what, error) from error
         world._server = shared
         return world
+
+
+def _under(prefix: str, store: Any) -> Any:
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+
+def _default_store() -> Any:
+    """The store that `init_process_group` was given, or made."""
+    get = getattr(dist.distributed_c10d, "_get_default_store", None)
+    get = get or getattr(dist.group.WORLD, "get_group_store", None)  # Older versions of torch lack this one.
+    if get is None:
+        raise CoordinationError(
+            f"torch {torch.__version__} does not show the store of its default process group, through which the "
+            "ranks agree on a checkpoint. Upgrade ckptio, or use an older torch."
+        )
+    return get()
 
 
 class _Superseded(Exception):
@@ -114,7 +130,7 @@ class _Meeting:
                 nodes.setdefault(host, []).append(rank)
             return list(nodes.values())
 
-        store = PrefixStore(job, self.store)
+        store = _under(job, self.store)
         channel = Channel(store, "meet", self.rank, range(self.size), self.timeout)
         channel.watch = watch
         return World(store, job, self.rank, channel.round(self.what, _host, seat), self.timeout)

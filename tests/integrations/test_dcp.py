@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
+from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -256,6 +257,12 @@ def test_cached_plans_save_new_values(tmp_path):
     run(2, with_cached_plans, tmp_path)
     assert_equal(ckptio.load(tmp_path, step=2), {"w": FULL + 2, "step": 2})
     assert_equal(ckptio.load(tmp_path), {"w": FULL + 3, "step": 3, "late": FULL})
+
+
+def test_cached_plans_that_torch_does_not_show_are_refused(tmp_path):
+    changed, blank = SavePlan([], storage_data=0), SavePlan([], usable=False)
+    with pytest.raises(ckptio.ConfigError, match="enable_plan_caching=False"):
+        Writer(tmp_path).prepare_global_plan([changed, blank])
 
 
 def in_a_subgroup(url):

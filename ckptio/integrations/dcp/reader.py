@@ -1,13 +1,15 @@
 """A ckptio checkpoint, as the metadata and the items that `dcp.load` asks for."""
 
 import io
+from collections import deque
 from collections.abc import Callable, Mapping
+from copy import copy as shallow_copy
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
@@ -22,7 +24,6 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
-from torch.utils._pytree import tree_map_only
 
 from ckptio.errors import CorruptError
 from ckptio.format.records import Commit
@@ -39,6 +40,26 @@ from ckptio.tensors.shards import Sharded, plain
 class _Stored(NamedTuple):
     name: str
     tag: str
+
+
+def _flatten(nested: dict[Any, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values under DCP's flat keys, and the path of each."""
+    planner = DefaultSavePlanner(flatten_sharded_tensors=False)
+    planner.set_up_planner(nested)
+    return planner.state_dict, planner.mappings
+
+
+def _map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) is tuple:
+        return tuple(_map_tensors(change, item) for item in value)
+    if not isinstance(value, dict | list | deque):
+        return value
+    changed = shallow_copy(value)
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        changed[key] = _map_tensors(change, item)
+    return changed
 
 
 class _Contents:
@@ -61,7 +82,7 @@ class _Contents:
                 else:
                     for key in reversed(path):
                         value = {key: value}
-                    values, paths = flatten_state_dict(value)
+                    values, paths = _flatten(value)
                 self.values |= values
                 self.paths |= paths
 
@@ -93,7 +114,7 @@ class _Contents:
             name, tag = self.stored[id(tensor)]
             return self._saved.fresh(name, self._saved.copy(name, "buffer"), tag)
 
-        return tree_map_only(Tensor, fresh, self.values[key])
+        return _map_tensors(fresh, self.values[key])
 
 
 class Reader(Storage, StorageReader):

@@ -59,6 +59,11 @@ class Storage:
         cached = getattr(SavePlanner, "_cached_global_plan", {}).values()
         complete = next((found for found in cached if any(map(operator.is_, found, plans))), plans)
         members = [plan.storage_data for plan in complete]
+        if None in members and any(getattr(plan, "usable", True) for plan in plans):
+            raise ConfigError(
+                "This version of torch does not show the plans that it has cached, and ckptio needs them to find "
+                "the ranks. Give DCP a planner with enable_plan_caching=False."
+            )
         return [replace(plan, storage_data=members) for plan in plans]
 
 

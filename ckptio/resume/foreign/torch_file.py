@@ -12,15 +12,15 @@ import zipfile
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._weights_only_unpickler import Unpickler
 
 from ckptio.errors import CheckpointError
 from ckptio.format.records import METADATA_LIMIT
+from ckptio.log import log
 from ckptio.resume.foreign.source import Excerpt, Extent, Find, Source, Stored, Unreadable
 from ckptio.tensors.flatten import DTYPE_NAMES, is_dense
 
@@ -43,7 +43,7 @@ class Archive:
     def __init__(self, file: Excerpt) -> None:
         self._file = file
         self._storages: dict[str, torch.UntypedStorage] = {}
-        self._records: dict[int, zipfile.ZipInfo] = {}
+        self._records: dict[torch.UntypedStorage, zipfile.ZipInfo] = {}
         with file.source.parsing(file.path, _WHAT):
             try:
                 self.value = self._load()
@@ -67,11 +67,9 @@ class Archive:
         ):
             return self._load_whole()
         data = self._content(records["data.pkl"])
-        if _NEEDS_DATA.search(data):
+        if _NEEDS_DATA.search(data) or not _can_unpickle():
             return self._load_whole()
-        unpickler = Unpickler(io.BytesIO(data), encoding="utf-8")
-        unpickler.persistent_load = partial(self._storage, records)  # type: ignore[method-assign]
-        value = unpickler.load()
+        value = _unpickle(data, partial(self._storage, records))
         flagged: list[bool] = []
         _map(value, lambda tensor: flagged.append(tensor.is_conj() or tensor.is_neg()))
         return self._load_whole() if any(flagged) else value
@@ -80,14 +78,12 @@ class Archive:
         self._file.seek(0)
         return torch.load(self._file, map_location="cpu", weights_only=True)  # type: ignore[arg-type]
 
-    def _storage(self, records: dict[str, zipfile.ZipInfo], saved_id: tuple[Any, ...]) -> Any:
-        _, kind, key, _, _ = saved_id
+    def _storage(self, records: dict[str, zipfile.ZipInfo], key: str) -> torch.UntypedStorage:
         if key not in self._storages:
             record = records[f"data/{key}"]
             storage = self._storages[key] = torch.UntypedStorage(record.file_size, device="meta")
-            self._records[storage._cdata] = record
-        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
-        return torch.storage.TypedStorage(wrap_storage=self._storages[key], dtype=dtype, _internal=True)
+            self._records[storage] = record
+        return self._storages[key]
 
     def _start(self, record: zipfile.ZipInfo) -> int:
         """Where a record's data begins. Only its own header says how much padding comes before."""
@@ -109,7 +105,7 @@ class Archive:
         """For a dense tensor of `value`."""
         if not tensor.is_meta:
             return lambda: tensor
-        record = self._records[tensor.untyped_storage()._cdata]
+        record = self._records[tensor.untyped_storage()]
         item, strides = tensor.element_size(), None if tensor.is_contiguous() else tensor.stride()
         first = int(tensor.storage_offset()) * item
         steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -136,7 +132,7 @@ class Archive:
                 )
             if not is_dense(tensor):
                 return tensor
-            storage = tensor.untyped_storage()._cdata
+            storage = tensor.untyped_storage()
             if tensor.is_meta and storage not in self._records:
                 return Unreadable("it was on the meta device when it was saved, and has no data")
             looks = (storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
@@ -148,6 +144,38 @@ class Archive:
 
         with source.parsing(self._file.path, _WHAT):
             return _map(self.value, stand_in)
+
+
+def _unpickle(data: bytes, storage: Callable[[str], torch.UntypedStorage]) -> Any:
+    """As `weights_only=True` does, with the storage that the caller gives for each record's key."""
+    from torch._weights_only_unpickler import Unpickler
+
+    def persistent_load(saved_id: tuple[Any, ...]) -> Any:
+        _, kind, key, _, _ = saved_id
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        return torch.storage.TypedStorage(wrap_storage=storage(key), dtype=dtype, _internal=True)
+
+    unpickler = Unpickler(io.BytesIO(data), encoding="utf-8")
+    unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
+    return unpickler.load()
+
+
+@cache
+def _can_unpickle() -> bool:
+    """Whether the private parts of torch that `_unpickle` uses still work so. It is tried on a tiny file."""
+    storage = torch.UntypedStorage(1, device="meta")
+    try:
+        torch.save(torch.zeros(1, dtype=torch.uint8, device="cpu"), file := io.BytesIO())
+        with zipfile.ZipFile(file) as archive:
+            data = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+        if _unpickle(data, lambda _: storage).untyped_storage() is storage:
+            return True
+    except Exception as error:
+        log.debug("torch's unpickler has changed: %r", error)
+    log.warning(
+        "With torch %s, torch.save files are read whole, which takes more time and memory.", torch.__version__
+    )
+    return False
 
 
 def _explain(complaint: str, where: str) -> Exception:
