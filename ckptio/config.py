@@ -119,7 +119,8 @@ def read_yaml(
 
 def _is_for_composer(nodes: Mapping[str, Any]) -> bool:
     """Not if the file has options for ckptio in the wrong place, which would then be passed over in silence."""
-    return bool(nodes.keys() & composer_yaml.TELLTALES) and not ("url" in nodes or _misplaced_section(nodes))
+    is_misplaced = nodes.keys() & (_PARSERS.keys() - composer_yaml.TELLTALES) or _misplaced_section(nodes)
+    return bool(nodes.keys() & composer_yaml.TELLTALES) and not is_misplaced
 
 
 def _misplaced_section(nodes: Mapping[str, Any]) -> str:

@@ -113,7 +113,7 @@ def test_a_url_stands_in_for_the_folder(write, tmp_path):
 
 @pytest.mark.parametrize(
     "keys",
-    ["checkpoints: {keep_last: 3}", "trainer: {checkpoint: {keep_last: 3}}", "url: runs\nkeep_last: 3"],
+    ["checkpoints: {keep_last: 3}", "trainer: {checkpoint: {keep_last: 3}}", "keep_last: 3"],
 )
 def test_misplaced_options_are_not_passed_over_for_a_url(write, keys):
     with pytest.raises(ckptio.ConfigError, match="has no 'checkpoint:' section"):

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 
 import ckptio
 from ckptio.backends import open_backend, s3_client
+from ckptio.backends.redact import redact
 from ckptio.cli import main
 from tests.support.proxy import Proxy, error
 from tests.support.ranks import free_port
@@ -107,6 +108,12 @@ def test_a_url_that_the_shell_has_split(capsys):
     assert main(["ls", f"ftp://me:{HEAD}", f"{TAIL}@127.0.0.1/run"]) == 2
     complaint = capsys.readouterr().err
     assert "extra argument" in complaint and TAIL not in complaint
+
+
+def test_of_the_environment_only_credentials_are_hidden(monkeypatch):
+    for name, value in {"PWD": "/home/me", "TOKENIZERS_PARALLELISM": "false", "HF_TOKEN": SECRET}.items():
+        monkeypatch.setenv(name, value)
+    assert redact(f"/home/me: false {SECRET}") == "/home/me: false ***"
 
 
 def test_a_query_that_holds_no_credential_is_still_a_name():

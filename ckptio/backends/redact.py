@@ -15,7 +15,7 @@ _SECRET_OPTION = re.compile(
 _SECRET_WORD = (
     r"(?:key|key_?id|secret|token|pass|password|passwd|pwd|credentials?|auth|sig|signature|_string)"
 )
-_SECRET_VARIABLE = re.compile(rf"{_SECRET_WORD}$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(rf"^(?!PWD$|OLDPWD$).*{_SECRET_WORD}$", re.IGNORECASE)
 _SECRET_QUERY = re.compile(rf"\?(?:.*[&;?])?\s*[\w.-]*{_SECRET_WORD}\s*=", re.IGNORECASE | re.DOTALL)
 _SHORTEST = 4  # Hiding a shorter value would shred the message.
 
@@ -27,7 +27,8 @@ def _login(end: str) -> re.Pattern[str]:
     token. `end` has the characters that end a URL.
     """
     return re.compile(
-        rf"(?<=://)[^/:\[{end}]*:(?:[^/{end}]*|(?!\d+/)[^@{end}]*)@|(?:(?<=http://)|(?<=https://))[^/{end}]*@",
+        rf"(?<=://)[^/:\[{end}]*:(?!:[\w+.-]+://)(?:[^/{end}]*|(?!\d+/)[^@{end}]*)@"
+        rf"|(?:(?<=http://)|(?<=https://))[^/{end}]*@",
         re.IGNORECASE,
     )
 

@@ -39,6 +39,7 @@ def test_every_spelling_of_a_path_is_the_same_folder(name, tmp_path, monkeypatch
         ("memory://run/", "GenericBackend", "memory://run"),
         ("ftp://me:hunter2@127.0.0.1:21/runs/a@b", "GenericBackend", "ftp://127.0.0.1:21/runs/a@b"),
         ("ftp://me:hun@ter2@127.0.0.1/run", "GenericBackend", "ftp://127.0.0.1/run"),
+        ("dir://run::ftp://me:hunter2@127.0.0.1/all", "GenericBackend", "dir://run::ftp://127.0.0.1/all"),
         ("ftp://me@127.0.0.1/run", "GenericBackend", None),
         ("ftp://127.0.0.1:21/runs/a@b", "GenericBackend", None),
     ],
