@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import date, datetime, timedelta
 from math import isfinite
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import msgspec
 import numpy as np
@@ -25,21 +25,36 @@ _METADATA = ["metadata"]
 """In an `OrderedDict`, the key for its attribute `_metadata`, where torch notes the versions of modules."""
 
 
-class StridedTag(str):
-    """The tag of a tensor that did not lie row by row in memory. Its stored bytes do."""
+class Tag(str):
+    """The tag of a tensor, with what else its tree says of it."""
 
-    strides: list[int]
+    strides: list[int] | None
+    """If it did not lie row by row in memory. Its stored bytes do."""
+    placements: list[int | str] | None
+    """Those of a DTensor in an object's state: each is a sharded dimension, or torch's text for it."""
+    trained: str | None
+    """If it takes gradients, and is in an object's state: "parameter" for an `nn.Parameter`, or else "tensor"."""
 
 
 def leaf_tag(tree: Any) -> str | None:
-    """The tag of a tree that stands for a tensor, or `None`."""
+    """The tag of a tree that stands for a tensor, or `None`. It is a `Tag` if the tree has notes."""
     if not (type(tree) is list and tree and type(tree[0]) is str and tree[0] in _LEAF_TAGS):
         return None
     if len(tree) == 1:
         return tree[0]
-    tag = StridedTag(tree[0])
-    tag.strides = tree[1]
+    try:
+        notes = msgspec.convert(tree[1], _Notes)
+    except msgspec.ValidationError as error:
+        raise CorruptError(f"The stored notes on a tensor are malformed ({error}).") from None
+    tag = Tag(tree[0])
+    tag.strides, tag.placements, tag.trained = notes.strides, notes.placements, notes.trained
     return tag
+
+
+class _Notes(msgspec.Struct):
+    strides: list[Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]] | None = None
+    placements: list[int | str] | None = None
+    trained: str | None = None
 
 
 def text(data: bytes | bytearray) -> str:

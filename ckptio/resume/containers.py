@@ -3,9 +3,11 @@
 from collections import defaultdict, deque
 from typing import Any
 
-from ckptio.tensors.flatten import InlineEncoder, built_in_type
+from ckptio.format import records
+from ckptio.tensors.flatten import Targets, built_in_type
 
 MUTABLE = (dict, list, set, deque, bytearray)
+_CONTAINERS = (*MUTABLE, tuple)
 
 
 class Refiller:
@@ -13,18 +15,24 @@ class Refiller:
 
     def __init__(self) -> None:
         self._refilled: dict[int, tuple[Any, Any]] = {}
+        """By a container's id: itself, and its restored value."""
+        self._kept: list[Any] = []
+
+    def keep(self, live: Any) -> None:
+        """Before any `refill`: this value is right already, and its containers must stay as they are."""
+        self._kept.append(live)
 
     def refill(self, live: Any, restored: Any) -> Any:
         """`live` with the contents of `restored`, or `restored` if the two are different kinds of value."""
         if live is restored or not _same_kind(live, restored):
             return restored
+        self._note_kept()
         if isinstance(live, tuple):
             items = self._items(live, restored)
             unchanged = len(items) == len(live) and all(a is b for a, b in zip(items, live, strict=True))
             return live if unchanged else tuple(items)
         if id(live) in self._refilled:
-            first, encode = self._refilled[id(live)][1], InlineEncoder().encode
-            return live if encode(first, "") == encode(restored, "") else restored
+            return live if _are_equal(self._refilled[id(live)][1], restored) else restored
         self._refilled[id(live)] = (live, restored)
         if isinstance(live, dict):
             self._refill_dict(live, restored)
@@ -37,10 +45,17 @@ class Refiller:
             live.extend(items)
         return live
 
+    def _note_kept(self) -> None:
+        while self._kept:
+            value = self._kept.pop()
+            if isinstance(value, _CONTAINERS) and id(value) not in self._refilled:
+                self._refilled[id(value)] = (value, value)
+                self._kept += value.values() if isinstance(value, dict) else value
+
     def _items(self, live: Any, restored: Any) -> list[Any]:
         items = list(restored)
         for at, (old, new) in enumerate(zip(live, restored, strict=False)):
-            if isinstance(new, (*MUTABLE, tuple)):
+            if isinstance(new, _CONTAINERS):
                 items[at] = self.refill(old, new)
         return items
 
@@ -54,6 +69,18 @@ class Refiller:
             vars(live)["_metadata"] = restored._metadata
 
 
+def _are_equal(first: Any, second: Any) -> bool:
+    """Whether they hold equal plain values, and the very same tensors and arrays."""
+
+    def contents(value: Any) -> object:
+        targets = Targets()
+        tree = targets.encode(value, "")
+        tensors = [targets.originals.get(*pair) for pair in zip(targets.names, targets.leaves, strict=True)]
+        return records.encode(tree), list(map(id, [*tensors, *targets.arrays.values()]))
+
+    return contents(first) == contents(second)
+
+
 def _same_kind(live: Any, restored: Any) -> bool:
     if isinstance(live, defaultdict) and isinstance(restored, defaultdict):
         return live.default_factory is restored.default_factory
@@ -61,4 +88,4 @@ def _same_kind(live: Any, restored: Any) -> bool:
         return built_in_type(live) is type(restored)
     if type(live) is deque and type(restored) is deque:
         return live.maxlen == restored.maxlen
-    return type(live) is type(restored) and isinstance(live, (*MUTABLE, tuple))
+    return type(live) is type(restored) and isinstance(live, _CONTAINERS)

@@ -125,7 +125,7 @@ class State:
             if entry.kind == "module":
                 return _module_state(entry, loading=False, ask=True).values
             if entry.kind == "optimizer":
-                known = self.modules(loading=False, ask=False)[1]
+                known = self.modules(loading=False)[1]
                 return OptimizerState(entry.value, entry.name, known).capture(Flat())
             access = objects.accessors(entry.value)
             return access[0]() if access else None
@@ -146,14 +146,16 @@ class State:
         }
 
     def modules(
-        self, loading: bool, ask: bool = True
+        self, loading: bool, saving: bool = False
     ) -> tuple[dict[str, ModuleState], dict[int, list[Named]]]:
         """Each module's state, and the name of every parameter that an optimizer might hold.
 
-        Without `ask`, none of the modules' code runs.
+        Unless it is for loading or saving, none of the modules' code runs: it gives their parameters and buffers.
         """
         modules = {
-            entry.name: _module_state(entry, loading, ask) for entry in self.entries if entry.kind == "module"
+            entry.name: _module_state(entry, loading, ask=loading or saving)
+            for entry in self.entries
+            if entry.kind == "module"
         }
         known: dict[int, list[Named]] = {}
         if any(entry.kind == "optimizer" for entry in self.entries):
@@ -165,7 +167,7 @@ class State:
 
     def capture(self) -> Flat:
         flat = Flat()
-        modules, known = self.modules(loading=False)
+        modules, known = self.modules(loading=False, saving=True)
         optimizers = {
             entry.name: OptimizerState(entry.value, entry.name, known)
             for entry in self.entries
@@ -327,6 +329,8 @@ def _plan_data(saved: Saved, entry: Entry, stored: str, refiller: Refiller) -> C
         result = saved.decode(tree, name, lambda name, _: saved.fresh(name, saved.copy(name)))
     else:
         tree, result = saved.restore(name, entry.value, resizable=lambda _: False)
+    if tree is None:
+        refiller.keep(entry.value)
     changeable = isinstance(entry.parent, MutableMapping | list) or isinstance(entry.value, MUTABLE)
     if tree is not None and not changeable:
         saved.problems.append(f"{name!r} cannot be replaced, since it is in a {type(entry.parent).__name__}")

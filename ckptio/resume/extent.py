@@ -34,7 +34,7 @@ def is_spread(state: State) -> bool:
     """Whether its tensors are spread over ranks, so that all of them must take part in a load."""
     if any(entry.kind == "stand-in" for entry in state.entries):
         return True
-    targets = _weights_and_data(state, state.modules(loading=False, ask=False)[0])
+    targets = _weights_and_data(state, state.modules(loading=False)[0])
     for entry in state.entries:
         if entry.kind == "optimizer":
             targets.encode([p for p in parameters_of(entry.value) if is_dtensor(p)], entry.name)
@@ -45,7 +45,7 @@ def is_spread(state: State) -> bool:
 
 def estimate_share(state: State, world_size: int) -> int:
     """About how many bytes this rank will stage, once its optimizers have made their state."""
-    modules, known = state.modules(loading=False, ask=False)
+    modules, known = state.modules(loading=False)
     leaves = _weights_and_data(state, modules).leaves
     once = {found[0][1].data_ptr(): leaf for leaf in leaves if (found := parts(leaf))}
     weights = [(leaf, 1) for leaf in once.values()]

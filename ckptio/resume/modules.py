@@ -68,6 +68,7 @@ class ModuleState:
             reverse=True,
         )
         self._flat = any(is_fsdp1(child) for _, child in self._modules)
+        self._had_no_state = False
         self._raw = self._state_dict(loading, ask)
         self._keys = {self._clean(key): key for key in self._raw}
         self._teams = {key: team for _, child in self._modules for key, team in replica_teams(child).items()}
@@ -113,6 +114,7 @@ class ModuleState:
             except Exception:
                 if not loading:  # Before a load, it may have no state to give yet.
                     raise
+                self._had_no_state = True
         tensors = self._tensors()
         metadata = {
             prefix[:-1]: {"version": getattr(child, "_version", 1)} for prefix, child in self._modules
@@ -188,7 +190,7 @@ class ModuleState:
         """The prefixes of the keys that go through a module's own loading code."""
         if self._flat:
             return ()
-        if module_code.overrides_load_state_dict(self._module):
+        if self._had_no_state or module_code.overrides_load_state_dict(self._module):
             return ("",)
         return tuple(
             {self._clean(prefix) for prefix, child in self._modules if module_code.loads_itself(child)}

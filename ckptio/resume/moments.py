@@ -1,4 +1,4 @@
-"""Room for the tensors of an optimizer's state, and how they are spread over ranks."""
+"""Room for state tensors that do not exist yet, such as a fresh optimizer's, and how they are spread over ranks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckptio.tensors.shards import is_dtensor
+from ckptio.tensors.shards import describe_placements, is_dtensor
 
 _REPLICATED = "replicated"
 
@@ -85,6 +85,24 @@ def allocate(
         ]
         return dtensor.empty(shape, dtype=dtype, device_mesh=parameter.device_mesh, placements=placements)
     return torch.empty(shape, dtype=dtype, device=device)
+
+
+@torch.inference_mode(False)
+def allocate_among(
+    dtensors: Sequence[Any], shape: tuple[int, ...], dtype: torch.dtype, placements: list[int | str]
+) -> Tensor | None:
+    """Room for what was a DTensor, going by those that its owner holds now. `None` if they do not tell."""
+    alike = [dtensor for dtensor in dtensors if dtensor.shape == shape]
+    same = [dtensor for dtensor in alike if describe_placements(dtensor) == placements]
+    if same or alike:
+        return torch.empty_like((same or alike)[0].detach(), dtype=dtype)
+    mesh = next((d.device_mesh for d in dtensors if d.device_mesh.ndim == len(placements)), None)
+    if mesh is None:
+        return None
+    from torch.distributed import tensor as dtensor
+
+    spread = [dtensor.Shard(how) if isinstance(how, int) else dtensor.Replicate() for how in placements]
+    return dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=spread)
 
 
 def _is_factored(shape: Sequence[int], whole: Sequence[int]) -> bool:

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,11 @@ def accessors(value: Any) -> Accessors | None:
         return value.get_state, value.set_state
     if isinstance(value, np.random.Generator):
         return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
-    try:
-        get, put = value.state_dict, value.load_state_dict
-    except (AttributeError, KeyError):  # The second is from a dict that gives its items as attributes.
-        return None
+    if isinstance(value, dict) and not hasattr(type(value), "state_dict"):
+        return (
+            None  # It may give its items as attributes, and raise `KeyError` or make one for any other name.
+        )
+    get, put = getattr(value, "state_dict", None), getattr(value, "load_state_dict", None)
     return (get, put) if callable(get) and callable(put) and not isinstance(value, type) else None
 
 
@@ -66,7 +68,7 @@ def undoing_side_effects(value: Any) -> Iterator[None]:
 def plan_restore(saved: Saved, name: str, value: Any, access: Accessors) -> Callable[[], object]:
     """The object's own loading code takes the saved state, and must not leave a tensor as it was."""
     get, put = access
-    if getattr(value, "follows_first_rank", False):
+    if getattr(type(value), "follows_first_rank", False):
         saved.followers.add(name)
     result, check = _plan_value(saved, name, value, get, None)
 
@@ -99,7 +101,8 @@ def _plan_value(
     if _must_ask_first(saved, name, value):
         with suppress(Exception):  # It may have no state until it has been loaded or used.
             live = get()
-    _, result = saved.restore(name, live, resizable=lambda _: True, keep_own=key is None)
+    dtensors = cache(lambda: list(filter(is_dtensor, weights_of(value))))
+    _, result = saved.restore(name, live, lambda _: True, keep_own=key is None, dtensors=dtensors)
     return result, watch_unsaved(saved, name, live, get)
 
 

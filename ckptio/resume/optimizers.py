@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -14,7 +14,7 @@ from ckptio.errors import CorruptError, StateMismatchError, listed
 from ckptio.format import records
 from ckptio.format.names import escape
 from ckptio.format.records import Copy
-from ckptio.format.values import leaf_tag, members
+from ckptio.format.values import Tag, leaf_tag, members
 from ckptio.log import log
 from ckptio.resume import moments, objects
 from ckptio.resume.deferral import offer_for_later
@@ -23,7 +23,7 @@ from ckptio.resume.modules import Named, as_it_is, shape_of
 from ckptio.resume.optimizer_code import has_torchs_layout, is_converted, loads_itself, sets_its_state, uncast
 from ckptio.resume.optimizer_code import is_torchs as is_torchs
 from ckptio.resume.saved import Saved, Variants
-from ckptio.tensors.flatten import Flat, Inline, is_dense
+from ckptio.tensors.flatten import Flat, Inline, OfObject, is_dense
 from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, local_shard, replicated
 
 # How a step is computed is the choice of the machine that resumes.
@@ -105,7 +105,7 @@ class OptimizerState:
     def capture(self, flat: Flat) -> dict[str, Any]:
         packed = self._optimizer.state_dict()
         if not has_torchs_layout(packed, self._optimizer):
-            return {OWN_LAYOUT: packed}
+            return {OWN_LAYOUT: OfObject(packed)}
         positions = [position for group in packed["param_groups"] for position in group["params"]]
         parameters = dict(zip(positions, self._parameters, strict=True))
         if is_torchs(type(self._optimizer)):
@@ -294,19 +294,27 @@ class OptimizerState:
                 key = saved.decode(key, prefix, lambda name, tag: None)()
                 tag = leaf_tag(tree)
                 if tag is None or tag == "ndarray":
-                    planned[key] = saved.decode(tree, name, _fresh(saved, parameter))
+                    planned[key] = saved.decode(tree, name, partial(self._plan_nested, saved, parameter))
                     continue
                 spread = spreads.get(named.key, {}).get(key)
                 tensor = self._plan_spread(saved, name, parameter, spread) if spread else None
                 if tensor is None:
-                    beside = tag == "cuda" if key != "step" else group.get("capturable") or group.get("fused")
-                    device = parameter.device if beside or saved.copy(name).shape else torch.device("cpu")
                     tensor = self._plan_tensor(
-                        saved, name, tag, parameter, named, key, device, tensors.get(key)
+                        saved, name, tag, parameter, group, named, key, tensors.get(key)
                     )
                 tensors[key] = tensor
                 planned[key] = lambda tensor=tensor: tensor  # type: ignore[misc]
         return planned
+
+    def _plan_nested(self, saved: Saved, parameter: Tensor, name: str, tag: str) -> Any:
+        """A tensor in a list or a dict of a parameter's state. One that is like a DTensor is spread as that is."""
+        copy = saved.copy(name)
+        like = tag != "ndarray" and is_dtensor(parameter) and copy.shape == parameter.shape
+        if not like or self._keeps_local(parameter, copy):
+            return _fresh(saved, parameter)(name, tag)
+        tensor = moments.allocate(parameter, None, copy.shape, saved.dtype(copy), True, parameter.device)
+        saved.fill(name, as_leaf(tensor))
+        return tensor
 
     def _plan_spread(
         self, saved: Saved, name: str, parameter: Tensor, spread: dict[str, Any]
@@ -327,13 +335,15 @@ class OptimizerState:
         name: str,
         tag: str,
         parameter: Tensor,
+        group: dict[str, Any],
         named: Named,
         key: Any,
-        device: torch.device,
         tensor: Tensor | None,
     ) -> Tensor:
         """The tensor that gets the stored one. An earlier part of a flat parameter may have made it already."""
         copy, optimizer = saved.copy(name), self._optimizer
+        beside = tag == "cuda" if key != "step" else group.get("capturable") or group.get("fused")
+        device = parameter.device if beside or copy.shape else torch.device("cpu")
         live = None if self._loads_itself else optimizer.state.get(parameter, {}).get(key)
         model, shape = parameter, named.shape
         if self._keeps_local(parameter, copy):
@@ -341,11 +351,14 @@ class OptimizerState:
             shape = tuple(model.shape)
         like = key != "step" and copy.shape == shape and not is_lazy(parameter)
         if is_torchs(type(optimizer)):
-            if key in _ALWAYS_LIKE_THE_PARAMETER and not like and not is_lazy(parameter):
+            if key in _ALWAYS_LIKE_THE_PARAMETER and not like and not _is_resized(saved, named, copy):
                 saved.problems.append(f"{name!r} has the shape {shape} here and {copy.shape} there")
                 return parameter
-        elif named.view is as_it_is and not is_dtensor(model) and (saved.records_layout or not like):
-            # Nothing is known of this state, so it comes back as it was, with its strides and ties.
+            # A fused kernel needs the strides that the parameter has now.
+            as_saved = isinstance(tag, Tag) and not (like and group.get("fused"))
+        else:
+            as_saved = saved.records_layout or not like
+        if as_saved and named.view is as_it_is and not is_dtensor(model):
             if type(live) is Tensor and live.device == device and not _shares_memory(live, model):
                 return cast(Tensor, saved.reuse(name, copy, tag, live))
             return cast(Tensor, saved.fresh(name, copy, tag, device))
@@ -420,6 +433,13 @@ def _keep_tensors(before: list[dict[str, Any]], groups: list[dict[str, Any]]) ->
             # Groups may share one tensor here, and have differed when they were saved.
             value = value.to(tensor.device)
             group[key] = tensor if tensor.dtype == value.dtype and torch.equal(tensor, value) else value
+
+
+def _is_resized(saved: Saved, named: Named, moment: Copy) -> bool:
+    """Whether this load gives a parameter the shape of a moment, as it does to a lazy one, or else fails."""
+    name = f"{named.entry}/{escape(named.key)}"
+    loaded = name in saved.claimed and name in saved.checkpoint.tensors
+    return loaded and saved.checkpoint.copies(name)[0].shape == moment.shape
 
 
 def _shares_memory(tensor: Tensor, parameter: Tensor) -> bool:

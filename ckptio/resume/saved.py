@@ -1,22 +1,23 @@
 """A checkpoint as one loading rank sees it: whose values it gets, and which tensors go where."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from ckptio.errors import CorruptError, StateMismatchError, listed
+from ckptio.errors import StateMismatchError, listed
 from ckptio.format import records
 from ckptio.format.records import Copy
 from ckptio.format.regions import Region, whole
-from ckptio.format.values import Decoder, StridedTag, leaf_tag, members, with_members
+from ckptio.format.values import Decoder, Tag, leaf_tag, members, with_members
+from ckptio.resume.moments import allocate_among
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.read import Reader
 from ckptio.tensors.fill import Filler, Want
 from ckptio.tensors.flatten import DTYPE_NAMES, DTYPES, Targets, TorchDecoder
-from ckptio.tensors.shards import Leaf, Sharded
+from ckptio.tensors.shards import Leaf, Sharded, as_leaf
 from ckptio.tensors.strides import allocate
 
 Variants = list[tuple[list[int], Any]]
@@ -201,14 +202,17 @@ class Saved:
 
     def reuse(self, name: str, copy: Copy, tag: str, live: torch.Tensor) -> Any:
         """As `fresh`, but `live` will do if it is all that a new tensor would be, and stands for no other."""
-        strides = self._strides(name, copy, tag)
+        strides = _strides(copy, tag)
         fits = (
-            (live.shape, live.dtype) == (copy.shape, self.dtype(copy))
+            self._fits(live, copy)
             and (live.is_contiguous() if strides is None else list(live.stride()) == strides)
             and live.data_ptr() not in self._reused
         )
         self._reused.add(live.data_ptr())
         return self._room(name, copy, tag, live.device, live if fits else None)
+
+    def _fits(self, tensor: torch.Tensor, copy: Copy) -> bool:
+        return (tensor.shape, tensor.dtype) == (copy.shape, self.dtype(copy))
 
     def _room(
         self, name: str, copy: Copy, tag: str, device: torch.device, tensor: torch.Tensor | None
@@ -219,20 +223,10 @@ class Saved:
         source = (tag == "ndarray", device, copy.dtype, copy.shape, *located) if located else object()
         if source not in self._allocated:
             if tensor is None:
-                tensor = allocate(copy.shape, self.dtype(copy), device, self._strides(name, copy, tag))
+                tensor = allocate(copy.shape, self.dtype(copy), device, _strides(copy, tag))
             self.filler.want(name, copy, tensor)
             self._allocated[source] = tensor.numpy() if tag == "ndarray" else tensor
         return self._allocated[source]
-
-    def _strides(self, name: str, copy: Copy, tag: str) -> list[int] | None:
-        if not isinstance(tag, StridedTag):
-            return None
-        strides = tag.strides
-        if type(strides) is not list or not all(
-            type(step) is int and 0 <= step < 1 << 63 for step in strides
-        ):
-            raise CorruptError(f"The strides of {name!r} in {self.checkpoint} are malformed.")
-        return strides if len(strides) == len(copy.shape) else None  # Another rank's may have another shape.
 
     def decode(self, tree: Any, name: str, leaf: Callable[[str, str], Any]) -> Callable[[], Any]:
         """Calls `leaf` for each tensor now. Returns what gives the value, once the tensors are filled."""
@@ -255,6 +249,7 @@ class Saved:
         resizable: Callable[[str], bool],
         keep_own: bool = True,
         buffers: Container[str] = (),
+        dtensors: Callable[[], Sequence[torch.Tensor]] = tuple,
     ) -> tuple[Any, Callable[[], Any]]:
         """Plan to fill the tensors in a live value. Returns the saved tree, and what gives the restored value.
 
@@ -263,15 +258,16 @@ class Saved:
 
         What is `resizable` goes to somebody's own loading code, which judges it. That code may read or reset its
         tensors before it takes the saved ones, so it gets new ones, as from `torch.load`. Only sharded tensors,
-        which nothing else could lay out, and those that an optimizer may hold are filled in place for it.
+        which nothing else could lay out, and those that an optimizer may hold are filled in place for it. A
+        DTensor that the live value lacks is spread as one of `dtensors` is.
         """
         live = Targets()
         live.buffers = buffers
         live_tree = live.encode(value, name)
         targets = dict(zip(live.names, live.leaves, strict=True))
 
-        def stays(name: str, target: Leaf) -> bool:
-            return isinstance(target, Sharded) or not resizable(name) or target.requires_grad
+        def must_fit(name: str, target: Leaf) -> bool:
+            return isinstance(target, Sharded) or not resizable(name)
 
         own = self.own_keeper(name)
         stored = None if own is None or resizable(name) else self.checkpoint.stored_value(name, own)
@@ -281,16 +277,24 @@ class Saved:
 
         def leaf(name: str, tag: str) -> Any:
             target = targets.pop(name, None)
-            if target is not None and stays(name, target):
+            if target is not None and must_fit(name, target):
                 self.fill(name, target, tag)
                 return live.originals.get(name, target)
             copy, array = self.copy(name, tag), live.arrays.get(name)
+            own = live.originals.get(name, target)
+            if isinstance(own, torch.Tensor) and own.requires_grad and own.is_leaf and self._fits(own, copy):
+                self.filler.want(name, copy, as_leaf(own))
+                return own
             if array is not None and not resizable(name) and _can_fill(array, copy):
                 self.filler.want(name, copy, torch.from_numpy(array))
                 return array
-            if isinstance(target, torch.Tensor) and tag != "ndarray":
-                return self.fresh(name, copy, tag, target.device)
-            return self.fresh(name, copy, tag)
+            if isinstance(tag, Tag) and tag.placements:
+                spread = allocate_among(dtensors(), copy.shape, self.dtype(copy), tag.placements)
+                if spread is not None:
+                    self.filler.want(name, copy, as_leaf(spread))
+                    return _with_gradients(spread, tag)
+            device = own.device if isinstance(own, torch.Tensor) and tag != "ndarray" else None
+            return _with_gradients(self.fresh(name, copy, tag, device), tag)
 
         tree = self.tree(name, live, live_tree, keep_own)
         # A pipeline stage must not read the rest of a model that was saved whole.
@@ -301,7 +305,7 @@ class Saved:
             else {key: item for _, key, item in found if type(key) is str and key in value}
         )
         result = self.decode(mine, name, leaf)
-        if missing := [key for key, target in targets.items() if stays(key, target)]:
+        if missing := [key for key, target in targets.items() if must_fit(key, target)]:
             self.problems.append(f"the checkpoint lacks {listed(map(repr, missing))}")
         return tree, result
 
@@ -325,6 +329,20 @@ class ByRankTrees(Mapping[int, Any]):
 
     def __len__(self) -> int:
         return len(self._keepers)
+
+
+def _strides(copy: Copy, tag: str) -> list[int] | None:
+    """Those in a tree may be of another rank's tensor, which had another shape."""
+    strides = tag.strides if isinstance(tag, Tag) else None
+    return strides if strides and len(strides) == len(copy.shape) else None
+
+
+def _with_gradients(tensor: Any, tag: str) -> Any:
+    """An object may train a tensor just as it is given it."""
+    if not (isinstance(tag, Tag) and tag.trained):
+        return tensor
+    with torch.inference_mode(False):
+        return torch.nn.Parameter(tensor) if tag.trained == "parameter" else tensor.detach().requires_grad_()
 
 
 def _can_fill(array: np.ndarray[Any, Any], copy: Copy) -> bool:

@@ -16,7 +16,7 @@ from ckptio.format import records
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.names import entry_key, entry_name, escape
 from ckptio.format.values import Decoder, Encoder
-from ckptio.tensors.shards import Leaf, Sharded, Unsupported, as_leaf
+from ckptio.tensors.shards import Leaf, Sharded, Unsupported, as_leaf, describe_placements, is_dtensor
 from ckptio.tensors.stream import Stream
 from ckptio.tensors.strides import allocate, unusual_strides
 
@@ -88,6 +88,13 @@ class Inline:
         self.value = value
 
 
+class OfObject:
+    """Marks a part of an entry that goes back to its owner as an object's state does."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 class Flat(InlineEncoder):
     """A rank's state, taken apart for a save."""
 
@@ -104,12 +111,12 @@ class Flat(InlineEncoder):
         self.buffers: Container[str] = ()
         self.trained: set[str] = set()
         """The names of the trained parameters that began without NaN. One in them means that training diverged."""
-        self._restored_in_place = False
-        """Whether the entry at hand is plain data, whose dicts keep their classes since a load refills them."""
+        self._kind = ""
+        """Of the entry that is being added."""
 
     def add(self, path: list[str | int], kind: str, value: Any) -> None:
         name = entry_name(path)
-        self._restored_in_place = kind == "data"
+        self._kind = kind
         self.values[name] = records.encode(self.encode(value, name))
         self.entries.append((path, kind))
 
@@ -125,11 +132,14 @@ class Flat(InlineEncoder):
 
     def fields(self, value: Mapping[str, Any], name: str, depth: int) -> dict[str, Any]:
         tree = {}
+        of_object = self._kind == "object"
         for key, item in value.items():
             child = f"{name}/{escape(key)}"
             # The common case by the shortest way: a state may have 100,000 tensors.
-            is_plain = type(item) is Tensor or type(item) is Parameter
-            if is_plain and item.is_cpu and is_dense(item) and item.is_contiguous():
+            simple = (type(item) is Tensor or type(item) is Parameter) and not (
+                of_object and item.requires_grad
+            )
+            if simple and item.is_cpu and is_dense(item) and item.is_contiguous():
                 self.names.append(child)
                 self.leaves.append(item)
                 tree[key] = _BUFFER if child in self.buffers else _TENSOR
@@ -140,17 +150,27 @@ class Flat(InlineEncoder):
     def other(self, value: Any, name: str, depth: int) -> Any:
         if isinstance(value, Sharded):
             return self.leaf(value, name, _TENSOR)
+        if isinstance(value, OfObject):
+            kind, self._kind = self._kind, "object"
+            tree = self.encode(value.value, name, depth)
+            self._kind = kind
+            return tree
         if isinstance(value, Inline):
             return InlineEncoder().encode(value.value, name, depth)
-        if self._restored_in_place and isinstance(value, dict) and _has_only_items(value):
-            return self.encode(_as_built_in(value), name, depth)
+        if self._kind == "data" and isinstance(value, dict) and _has_only_items(value):
+            return self.encode(_as_built_in(value), name, depth)  # A load refills it, so it keeps its class.
         return super().other(value, name, depth)
 
     def tensor(self, value: Tensor, name: str) -> Any:
         leaf = as_leaf(value)
-        if isinstance(leaf, Sharded):
-            return self.leaf(leaf, name, _TENSOR)
-        return self.leaf(leaf, name, _CUDA if leaf.is_cuda else _TENSOR, unusual_strides(leaf))
+        notes: dict[str, Any] = {}
+        if isinstance(leaf, Tensor) and (strides := unusual_strides(leaf)):
+            notes["strides"] = strides
+        if self._kind == "object" and is_dtensor(value):
+            notes["placements"] = describe_placements(value)
+        if self._kind == "object" and value.requires_grad and value.is_leaf:
+            notes["trained"] = "parameter" if isinstance(value, Parameter) else "tensor"
+        return self.leaf(leaf, name, _CUDA if isinstance(leaf, Tensor) and leaf.is_cuda else _TENSOR, notes)
 
     def array(self, value: np.ndarray[Any, Any], name: str) -> Any:
         if value.dtype.name not in DTYPES or value.dtype.kind not in "biufc" or not value.dtype.isnative:
@@ -158,13 +178,13 @@ class Flat(InlineEncoder):
         rows = torch.from_numpy(np.require(value, requirements=["C", "W"]))
         strides = [stride // value.itemsize for stride in value.strides]
         unusual = not value.flags.c_contiguous and min(strides) > 0
-        return self.leaf(rows, name, _NDARRAY, strides if unusual else None)
+        return self.leaf(rows, name, _NDARRAY, {"strides": strides} if unusual else None)
 
-    def leaf(self, leaf: Leaf, name: str, tag: list[str], strides: list[int] | None = None) -> list[Any]:
+    def leaf(self, leaf: Leaf, name: str, tag: list[str], notes: dict[str, Any] | None = None) -> list[Any]:
         self.names.append(name)
         self.leaves.append(leaf)
         tag = _BUFFER if name in self.buffers else tag
-        return [*tag, strides] if strides else tag
+        return [*tag, notes] if notes else tag
 
 
 class Targets(Flat):
@@ -175,7 +195,7 @@ class Targets(Flat):
         self.arrays: dict[str, np.ndarray[Any, Any]] = {}
         self.originals: dict[str, Tensor] = {}
         """The user's own objects, for leaves that only stand for them."""
-        self._restored_in_place = True
+        self._kind = "data"
 
     def other(self, value: Any, name: str, depth: int) -> Any:
         if isinstance(value, Tensor) and is_dense(value):

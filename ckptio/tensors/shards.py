@@ -68,6 +68,10 @@ def local_shard(dtensor: Any) -> Tensor:
     return shard
 
 
+def describe_placements(dtensor: Any) -> list[int | str]:
+    return [how.dim if type(how).__name__ == "Shard" else str(how) for how in dtensor.placements]
+
+
 def as_leaf(tensor: Tensor) -> Leaf:
     if is_dtensor(tensor):
         return _from_dtensor(tensor)
