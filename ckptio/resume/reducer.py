@@ -42,11 +42,19 @@ class Order(NamedTuple):
     """Of the parameters, with spaces between them."""
 
 
+def _numbers(text: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", text)))
+
+
+def _text(numbers: Iterable[int]) -> str:
+    return " ".join(map(str, numbers))
+
+
 def observed(arrivals: Iterable[int], count: int) -> Order:
     """A gradient that comes several times is ready at the last. Parameters that get none go to the end."""
     latest_first = dict.fromkeys(reversed(list(arrivals)))
     unused = (position for position in range(count) if position not in latest_first)
-    return Order("observed", " ".join(map(str, (*reversed(latest_first), *unused))))
+    return Order("observed", _text([*reversed(latest_first), *unused]))
 
 
 def parameters(wrapper: Any) -> list[Tensor]:
@@ -79,18 +87,23 @@ def _read_order(wrapper: Any) -> Order:
     if not wrapper._get_ddp_logging_data().get(_REBUILT):
         wrapper.logger.set_runtime_stats_and_log()
     logged = wrapper._get_ddp_logging_data()
-    if logged.get(_REBUILT):
-        return Order("agreed", " ".join(re.findall(r"\d+", logged[_REBUILT])))
-    if logged.get(_ARRIVED):
-        return observed(map(int, re.findall(r"\d+", logged[_ARRIVED])), len(ready_times))
-    return Order("unknown")
+    rebuilt, arrivals = _numbers(logged.get(_REBUILT, "")), _numbers(logged.get(_ARRIVED, ""))
+    own = observed(arrivals, len(ready_times))
+    if not rebuilt:
+        return own if arrivals else Order("unknown")
+    dtypes = [str(parameter.dtype) for parameter in parameters(wrapper)] if wrapper._comm_hooks else []
+    if len(set(dtypes)) < 2 or len(dtypes) != len(rebuilt):
+        return Order("agreed", _text(rebuilt))
+    # Which dtype's last bucket a hook sees first depends on how the gradients came, which the buckets do not show.
+    fits = sorted(_numbers(own.positions), key=dtypes.__getitem__) == sorted(rebuilt, key=dtypes.__getitem__)
+    return own if fits else Order("observed", _text(rebuilt))
 
 
 def agree(wrapper: Any, order: Order) -> Order:
     """The first rank's order. Every rank of the DDP calls this, where it would have rebuilt its buckets."""
-    positions = torch.tensor(list(map(int, order.positions.split())), device=wrapper.device)
+    positions = torch.tensor(_numbers(order.positions), device=wrapper.device)
     dist.broadcast(positions, dist.get_global_rank(wrapper.process_group, 0), wrapper.process_group)
-    return Order("agreed", " ".join(map(str, positions.tolist())))
+    return Order("agreed", _text(positions.tolist()))
 
 
 def set_order(wrapper: Any, order: Order, in_forward: bool = False) -> None:
@@ -118,7 +131,7 @@ def _replace_reducer(wrapper: Any, order: Order, in_forward: bool) -> None:
     built_in = [kind for kind in _c10d.BuiltinCommHookType.__members__.values() if str(kind) == hook_name]
     reduced, sparse = wrapper._build_params_for_reducer()
     count = len(old.get_backward_stats())
-    positions = list(map(int, order.positions.split()) if order.stage == "agreed" else range(count))
+    positions = _numbers(order.positions) if order.stage == "agreed" else list(range(count))
     if len(reduced) != count or sorted(positions) != list(range(count)):
         raise NotImplementedError("its trained parameters have changed")
     if wrapper.mixed_precision is not None:

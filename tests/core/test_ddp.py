@@ -38,13 +38,14 @@ class Model(nn.Module):
 
     def forward(self, x, with_spare=False):
         x = self.spare(x) if with_spare else x
-        x = self.norm(self.first(x) + self.table((x[:, 0].abs() * 9).long() % 20)) * self.gain.float()
+        x = self.norm(self.first(x) + self.table((x[:, 0].abs() * 9).long() % 20))
+        x = x if "gain last" in self.setup else x * self.gain.float()
         layers = [self.right, self.left] if "by rank" in self.setup and rank() else [self.left, self.right]
         for layer in layers:
             x = layer(x).tanh()
         for _ in range(2 if "reentrant" in self.setup else 0):
             x = checkpoint(self.left, x, use_reentrant=True)
-        return self.last(x)
+        return self.last(x) * self.gain[:7] if "gain last" in self.setup else self.last(x)
 
 
 def _feedback_hook(state, bucket):
@@ -155,7 +156,7 @@ SETUPS = [
     "averaging hook",
     "built-in hook",
     "feedback hook, static",
-    "feedback, late hook",
+    "feedback, late hook, gain last",
     "feedback, late hook, static",
     "bare, power",
     "local sgd",
@@ -166,7 +167,7 @@ def test_three_ranks_continue_exactly(url):
     _check(url, 3, SETUPS, (3,))
 
 
-@pytest.mark.parametrize("stops", [(1,), (2,), (1, 1, 2, 2)], ids=str)
+@pytest.mark.parametrize("stops", [(1,), (2,), pytest.param((1, 1, 2, 2), marks=pytest.mark.slow)], ids=str)
 def test_a_run_continues_exactly_while_ddp_is_still_choosing_its_order(url, stops):
     """A second stop at one step saves right after a resume."""
     _check(url, 3, [setup for setup in SETUPS if "by rank" in setup or "late" in setup], stops)
