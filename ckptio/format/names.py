@@ -8,6 +8,7 @@ from urllib.parse import unquote
 COMMITS = "commits"
 JOBS = "jobs"
 INDEX = "index.json"
+UNCOMMITTED = "uncommitted"
 
 _COMMIT = re.compile(r"([0-9]{12})\.json")
 _ATTEMPT = re.compile(r"step-([0-9]{8,19})-([0-9a-f]{12})-([0-9]{1,19})")

@@ -122,4 +122,6 @@ def _delete_folders(run: Run, folders: Iterable[str]) -> None:
 def _is_known(path: str) -> bool:
     folder, slash, name = path.rpartition("/")
     path = folder + slash + final_name(name)
-    return bool(path == names.INDEX or names.parse_manifest(path) or _DATA.fullmatch(path))
+    return bool(
+        path in (names.INDEX, names.UNCOMMITTED) or names.parse_manifest(path) or _DATA.fullmatch(path)
+    )

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from math import isfinite
 
 from msgspec import Struct
@@ -13,6 +13,7 @@ from ckptio.format import names, records
 from ckptio.format.records import Commit
 from ckptio.store import attempts
 from ckptio.store.completion import complete
+from ckptio.store.lost_commits import first_commit
 from ckptio.store.manifests import Published
 from ckptio.store.placement import Placement, Seam
 from ckptio.store.run import Run
@@ -64,6 +65,11 @@ def commit(
     run: Run, draft: Draft, manifests: Sequence[str], lineage: Lineage, rescued: bool = False
 ) -> Commit:
     """Write the index and then the commit. Repeating it for one attempt gives the same checkpoint."""
+    with nullcontext() if lineage.head else first_commit(run, str(draft.attempt)):
+        return _commit(run, draft, manifests, lineage, rescued)
+
+
+def _commit(run: Run, draft: Draft, manifests: Sequence[str], lineage: Lineage, rescued: bool) -> Commit:
     attempt = str(draft.attempt)
     if not run.create(f"{attempt}/{names.INDEX}", draft.index):
         raise AlreadyExistsError(

@@ -1,26 +1,35 @@
-"""Tell a run that has lost `commits/` from one whose job crashed before its first commit."""
+"""Tell a run that has lost `commits/` from one whose job crashed before its first commit.
 
-from collections import Counter
+Both have a step folder that is whole, and no commit. So a note lies in the folder while a first commit is made.
+"""
 
-from ckptio.errors import CorruptError, listed
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ckptio.errors import CorruptError, StorageError, listed
 from ckptio.format import names
 from ckptio.store import attempts
 from ckptio.store.run import Run
 from ckptio.store.stock import Listing
 
 
+@contextmanager
+def first_commit(run: Run, attempt: str) -> Iterator[None]:
+    """Write the index and the commit inside this. After a failure the note stays, and goes with its folder."""
+    note = f"{attempt}/{names.UNCOMMITTED}"
+    run.create(note, b"ckptio was about to make this the run's first checkpoint.\n")
+    yield
+    with suppress(StorageError):  # It must not fail a save that has landed.
+        attempts.delete(run, [note])
+
+
 def refuse_lost_commits(run: Run, listing: Listing) -> None:
     """Raise if the run has checkpoints' folders but no commit. They would pass for leftovers, and be deleted."""
     if listing.sequences:
         return
-    whole = {
-        folder: attempt
-        for folder, attempt in listing.attempts.items()
-        if folder not in listing.held and _is_whole(run, folder)
-    }
-    # A crash between the index and the commit leaves one whole folder, and the job's mark.
-    per_job = Counter(attempt.job for attempt in whole.values())
-    lost = [f for f, attempt in whole.items() if attempt.job not in listing.jobs or per_job[attempt.job] > 1]
+    lost = [
+        folder for folder in listing.attempts if folder not in listing.held and _was_committed(run, folder)
+    ]
     # A running job may have made its first commit since the listing.
     if lost and not run.sequences():
         raise CorruptError(
@@ -29,8 +38,8 @@ def refuse_lost_commits(run: Run, listing: Listing) -> None:
         )
 
 
-def _is_whole(run: Run, folder: str) -> bool:
+def _was_committed(run: Run, folder: str) -> bool:
     """The manifests and the index are the last files before the commit."""
     files = {item.name for item in run.items(folder)}
     described = names.INDEX in files and any(map(names.parse_manifest, files))
-    return described and not attempts.is_closed(run, folder)
+    return described and names.UNCOMMITTED not in files and not attempts.is_closed(run, folder)

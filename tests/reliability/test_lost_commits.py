@@ -4,8 +4,10 @@ import os
 import shutil
 
 import pytest
+import torch
 
 import ckptio
+from ckptio.cli import main
 from ckptio.store.policy import Policy
 from ckptio.store.retention import apply_cleanup, plan_cleanup
 from ckptio.store.run import Run
@@ -24,10 +26,11 @@ def assert_refused(copy):
 
 
 @pytest.mark.parametrize("left_out", [["commits"], ["0*.json"], ["commits", "jobs"], ["0*.json", "jobs"]])
-def test_a_copy_of_a_running_job(folder, tmp_path, left_out):
+@pytest.mark.parametrize(("saves", "keep_last"), [([1, 2, 3], None), ([1, 2, 3], 1), ([3], None)])
+def test_a_copy_of_a_running_job(folder, tmp_path, left_out, saves, keep_last):
     copy = tmp_path / "copy"
-    with job(folder) as checkpointer:
-        save(checkpointer, 1, 2, 3)
+    with job(folder, keep_last=keep_last) as checkpointer:
+        save(checkpointer, *saves)
         shutil.copytree(folder, copy, ignore=shutil.ignore_patterns(*left_out))
     assert_refused(copy)
     shutil.copytree(folder / "commits", copy / "commits", dirs_exist_ok=True)
@@ -47,3 +50,26 @@ def test_a_job_that_keeps_crashing_just_before_its_first_commit_starts_again(url
     assert train(url, 1) == 0
     assert steps(url) == [1]
     assert_tidy(url)
+
+
+def test_a_job_whose_first_commit_was_refused_starts_again(url, monkeypatch):
+    create = Run.create
+
+    def refuse_commits(run, path, data):
+        if "commits/" in path:
+            raise ckptio.StorageError("The disk is full.")
+        return create(run, path, data)
+
+    with monkeypatch.context() as patch, pytest.raises(ckptio.StorageError):
+        patch.setattr(Run, "create", refuse_commits)
+        train(url, 1)
+    assert train(url, 1) == 0
+    assert_tidy(url)
+
+
+def test_an_import_does_not_make_such_a_run_look_sound(folder, tmp_path):
+    train(folder, 1)
+    shutil.rmtree(folder / "commits")
+    torch.save({"w": torch.ones(1)}, tmp_path / "weights.pt")
+    assert main(["import", str(tmp_path / "weights.pt"), str(folder)]) == 4
+    assert_refused(folder)

@@ -17,9 +17,11 @@ from ckptio.log import progress
 from ckptio.resume.foreign.view import WEIGHTS, Foreign, View, as_items, is_weights, open_reader
 from ckptio.store import attempts
 from ckptio.store.commit import Draft, Lineage, commit
+from ckptio.store.lost_commits import refuse_lost_commits
 from ckptio.store.manifests import publish_manifest
 from ckptio.store.read import Reader
 from ckptio.store.run import Run
+from ckptio.store.stock import Listing
 from ckptio.store.whole import Whole, fill
 from ckptio.store.write import Cargo, write_sections
 from ckptio.store.writers import Share, Writer
@@ -40,6 +42,7 @@ def import_foreign(
             f"{run.url} already holds checkpoints, and a resume would go on from the imported one instead. "
             "Import to a new URL."
         )
+    refuse_lost_commits(run, Listing.of(run))
     if unknown := set(skip).difference(map(str, source.values)):
         raise ConfigError(
             f"{source} has no {min(unknown)!r} to skip. It has {listed(map(repr, source.values))}."
