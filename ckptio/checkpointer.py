@@ -1,11 +1,12 @@
 """The user's two ways in: `Checkpointer` for a run, and `load` for a look at one."""
 
 import atexit
+import multiprocessing.util
 import operator
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -16,22 +17,23 @@ import torch.distributed as dist
 
 from ckptio.agent import visits
 from ckptio.config import Config, read_yaml
-from ckptio.errors import CheckpointError, ConfigError, CoordinationError, NotFoundError
-from ckptio.format.names import entry_name
+from ckptio.errors import CheckpointError, ConfigError, CoordinationError, NotFoundError, StateMismatchError
 from ckptio.log import log
+from ckptio.resume import skipping
 from ckptio.resume.entries import State
 from ckptio.resume.extent import estimate_share, is_spread
 from ckptio.resume.foreign.restore import plan_dicts, plan_state, restore_any
-from ckptio.resume.restore import Restorer, announce
+from ckptio.resume.restore import Restored, Restorer, announce
 from ckptio.resume.schedule import Due, Schedule
-from ckptio.resume.trained import DivergenceWatch
+from ckptio.resume.script import newest_record
+from ckptio.resume.training import TrainingState
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
 from ckptio.store.policy import Policy
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
 from ckptio.tensors.background import Background
 from ckptio.tensors.commits import Commits
-from ckptio.tensors.flatten import Flat, collector_paused
+from ckptio.tensors.flatten import collector_paused
 from ckptio.tensors.ranks import World, is_distributed
 from ckptio.tensors.saver import Saver
 from ckptio.tensors.start import WHAT, start
@@ -69,7 +71,7 @@ class Checkpointer:
             inherited, client, self._orphans = start(
                 run,
                 world,
-                lambda: self._state().attach(),
+                lambda: State(state, world.rank, world.size, world.job, random=True).attach(),
                 config.autoresume,
                 config.storage_options if config.background else None,
             )
@@ -82,16 +84,19 @@ class Checkpointer:
         )
         background = Background(world, client, commits, bool(config.memory_interval)) if client else None
         self._saver = Saver(run, world, writer, commits, background)
-        self._schedule = Schedule(world.channel("schedule"), config.save_interval, config.memory_interval)
+        self._schedule = Schedule(world, config.save_interval, config.memory_interval)
+        with collector_paused():
+            self._training = TrainingState(state, world, config.hyperparameters)
         self._pid, self._closed = os.getpid(), False
-        self._blank = self._state().blank_optimizer_dicts()
-        self._unchecked = bool(config.save_interval or config.memory_interval)
+        self._is_first_offer = True
+        """Whether `maybe_save` has yet to be called."""
         self._share = 0
         """About how many bytes this rank will stage."""
-        self._divergence = DivergenceWatch()
-        with suppress(CheckpointError):  # The save will say what is wrong.
-            self._divergence.begin(self._state())
         atexit.register(self._close_at_exit)
+        # A process that `multiprocessing` has forked ends without running exit handlers, but runs these.
+        self._finalizer = None
+        if multiprocessing.parent_process():
+            self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=100)
         self._prepare(delay=0.5)  # A resume usually comes next, and should have the machine to itself.
 
     @classmethod
@@ -108,11 +113,16 @@ class Checkpointer:
     def resume(self, step: int | None = None, *, skip: Iterable[str] = ()) -> int:
         """Restore `state` and the random state in place, and return the step: 0 on a new run.
 
-        Takes the newest sound checkpoint, or that of `step`. Entries named in `skip` are left as they are,
-        and may be missing on either side.
+        Takes the newest sound checkpoint, or that of `step`. Entries named in `skip` are left as they are, and
+        may be missing on either side. A name applies only to checkpoints from before it was put in `skip`, so a
+        restart of the same script restores the entry.
         """
+        return self._resume(step, skip, postponed=())
+
+    def _resume(self, step: int | None, skip: Iterable[str], postponed: Collection[str]) -> int:
+        """`postponed` is for a trainer's callback, and names entries that it will restore in a second call."""
         self._check_open()
-        config, world, saver = self.config, self._world, self._saver
+        world, saver = self._world, self._saver
         step = None if step is None else check_step(step)
         what = "resume()" if step is None else f"resume({step})"
         agents = list(self._orphans)
@@ -122,36 +132,61 @@ class Checkpointer:
             saver.background.turn_back(step)
             agents += saver.background.lenders()
         saver.meet(what)
-        skipped = _names(skip)
 
-        def restorer(run: Run) -> Restorer:
-            return Restorer(
-                run,
-                world,
-                what,
-                lambda saved: plan_state(saved, self._state(), skipped, everything=True),
-                borrow=partial(visits.borrow, agents),
-            )
+        try:
+            restored = self._restore(what, step, skipping.skip_names(skip), postponed, agents)
+        except StateMismatchError as error:
+            if not self._training.spent_skips:
+                raise
+            raise StateMismatchError(f"{error}\n{skipping.advice(self._training.spent_skips)}") from error
 
-        found = restorer(self._run).restore(step)
-        saver.commits.follow(found.lineage if found else Lineage())
-        if not found and config.load_path:
-            source = Run(config.load_path, config.storage_options, config.timeout)
-            found = restore_any(restorer(source), config.load_path, config.storage_options, step)
-        if not found and step is not None:
-            raise NotFoundError(f"{self._run.url} has no checkpoint of step {step}. It holds none.")
-        self.resumed = found.info if found else None
+        self.resumed = restored.info if restored else None
         if world.rank == 0 and self.resumed:
             announce("Resumed", self.resumed)
         elif world.rank == 0:
             log.info("%s holds no checkpoint, so this is a new run.", self._run.url)
         self._dismiss_orphans()
-        if self.resumed:
-            self._divergence.begin(self._state())
         step = self.resumed.step if self.resumed else 0
         self._schedule.resumed(step)
         self._prepare(delay=0)
         return step
+
+    def _restore(
+        self, what: str, step: int | None, skip: set[str], postponed: Collection[str], agents: list[str]
+    ) -> Restored | None:
+        """From the run itself, or while that holds nothing, from `load_path`."""
+        config, world, training = self.config, self._world, self._training
+
+        def restorer(run: Run) -> Restorer:
+            plan = partial(training.plan_restore, skip=skip, postponed=postponed, is_own=run is self._run)
+            return Restorer(run, world, what, plan, borrow=partial(visits.borrow, agents))
+
+        is_branch = step is not None and world.main.round(what, lambda: None, lambda _: self._is_branch(step))
+        with collector_paused():
+            training.begin_resume(skip, step, is_branch)
+        restored = restorer(self._run).restore(None if is_branch else step)
+        self._saver.commits.follow(restored.lineage if restored else Lineage())
+        if not restored and config.load_path:
+            source = Run(config.load_path, config.storage_options, config.timeout)
+            restored = restore_any(restorer(source), config.load_path, config.storage_options, step)
+        if not restored and step is not None:
+            raise NotFoundError(f"{self._run.url} has no checkpoint of step {step}. It holds none.")
+        return restored
+
+    def _is_branch(self, step: int) -> bool:
+        """On rank 0: whether `step` names the start in `load_path`. A restart then continues the run itself."""
+        if not self._run.sequences():
+            return bool(self.config.load_path)
+        record = None if self._training.has_begun else newest_record(self._run)
+        if record is None or record.step != step:
+            return False
+        if not record.branched:
+            log.warning(
+                "The last job began with resume(%d) too, so its work is being repeated. To go on from its newest "
+                "checkpoint, call resume() with no step.",
+                step,
+            )
+        return record.branched
 
     def save(
         self, step: int, *, metrics: Metrics | None = None, durable: bool = True
@@ -171,43 +206,45 @@ class Checkpointer:
     ) -> "Future[CheckpointInfo]":
         self._dismiss_orphans()
         self._schedule.restart_clocks(durable)
-        step, self._unchecked = check_step(step), False
-        return self._saver.save(
-            step, partial(self._capture, step), partial(check_metrics, metrics), durable, insist
-        )
-
-    def _capture(self, step: int) -> Flat:
-        state = self._state()
-        for name, value in state.blank_optimizer_dicts().items() if step and self._blank else ():
-            if self._blank.get(name) is value:
-                raise ConfigError(
-                    f"{name!r} in `state` is what optimizer.state_dict() gave before training began. It does not "
-                    "follow the optimizer, so a resume would lose that. Put the optimizer itself in `state`."
-                )
-        flat = state.capture()
-        self._divergence.mark(state, flat)
-        return flat
+        step = check_step(step)
+        capture = partial(self._training.capture, step)
+        return self._saver.save(step, capture, partial(check_metrics, metrics), durable, insist)
 
     def maybe_save(self, step: int, *, metrics: Metrics | None = None) -> "Future[CheckpointInfo] | None":
         """Save if an interval says so. After SIGTERM or SIGUSR1 to any rank: save, wait and exit."""
         self._check_open()
-        due = self._schedule.due(check_step(step))
-        if self._unchecked and not due:  # What cannot be stored should fail now, not after hours of training.
-            self._unchecked = False
-            with collector_paused():
-                self._state().check_storable()
+        step, training = check_step(step), self._training
+        due = self._schedule.due(step, partial(training.window, training.has_stepped()))
+        is_first_offer, self._is_first_offer = self._is_first_offer, False
+        if is_first_offer and not due:
+            self._check_that_saves_will_come()
         if not due or (due is Due.SNAPSHOT and not self._saver.keeps_snapshots):
             return None
         # An earlier failure will probably end the job, which is all the more reason to save this step.
         future = self._save(step, metrics, durable=due is not Due.SNAPSHOT, insist=True)
         if due is Due.STOP:
-            self._saver.meet(f"maybe_save({step})")
+            self._stop(step)
+        return future
+
+    def _check_that_saves_will_come(self) -> None:
+        """What would keep the run from being saved should show now, and not after hours of training."""
+        if self.config.save_interval or self.config.memory_interval:
+            with collector_paused():
+                self._training.check_storable()
+        elif self._world.rank == 0:
+            log.warning(
+                "maybe_save will never save, not even on a signal, since no interval is set. Set `save_interval`."
+            )
+
+    def _stop(self, step: int) -> None:
+        """Wait for the commit, and exit unless another checkpointer has yet to save for the same signal."""
+        self._saver.meet(f"maybe_save({step})")
+        if self._schedule.may_exit(step):
             number = self._schedule.signal
             if self._world.rank == 0:
                 log.warning("Stopping after step %d, because of %s.", step, signal.Signals(number).name)
             self._world.main.linger()
             raise SystemExit(128 + number)
-        return future
 
     def wait(self) -> None:
         """Wait until every save so far is committed and old checkpoints are pruned, or raise a failure."""
@@ -224,7 +261,7 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(None if isinstance(error, SystemExit) and not error.code else error)
+        self._close(error)
 
     def _close(self, cause: BaseException | None) -> None:
         """After an exception this is a crash: the agent commits the newest snapshot, and stays for a restart."""
@@ -232,6 +269,10 @@ class Checkpointer:
             return
         self._closed = True
         atexit.unregister(self._close_at_exit)
+        if self._finalizer:
+            self._finalizer.cancel()
+        if isinstance(cause, SystemExit) and not cause.code:
+            cause = None
         world, saver = self._world, self._saver
         finished = drained = False
         try:
@@ -250,6 +291,7 @@ class Checkpointer:
             if not finished:
                 world.main.raise_alarm(f"Rank {world.rank} has stopped with {type(cause).__name__}.")
             self._schedule.close()
+            self._training.close()
             saver.commits.close(finished, drained)
             if world.rank == 0 and (finished or not saver.background):
                 self._run.unmark(world.job)
@@ -259,7 +301,7 @@ class Checkpointer:
 
     def _close_at_exit(self) -> None:
         try:
-            self._close(getattr(sys, "last_value", None))
+            self._close(sys.exception() or getattr(sys, "last_value", None))
         except CheckpointError as error:
             # An exit handler cannot change the exit status by raising, and a lost save must not look like success.
             log.error("%s", error)
@@ -267,13 +309,10 @@ class Checkpointer:
                 sys.stdout.flush()
             os._exit(1)
 
-    def _state(self) -> State:
-        return State(self.state, self._world.rank, self._world.size, self._world.job, random=True)
-
     def _prepare(self, delay: float) -> None:
         if self._saver.background and not self._saver.background.lenders():
             with collector_paused(), suppress(CheckpointError):  # The save will say what is wrong.
-                self._share = self._share or estimate_share(self._state(), self._world.size)
+                self._share = self._share or estimate_share(self._training.now(), self._world.size)
                 self._saver.background.prepare(self._share, delay)
 
     def _dismiss_orphans(self) -> None:
@@ -307,7 +346,7 @@ def load(
     """
     config = Config.of({"url": url, "storage_options": storage_options, "timeout": timeout})
     run = Run(config.url, config.storage_options, config.timeout)
-    step, skipped = None if step is None else check_step(step), _names(skip)
+    step, skipped = None if step is None else check_step(step), skipping.skip_names(skip)
     what = "load()" if step is None else f"load(step={step})"
     several = is_distributed() and dist.get_world_size() > 1
     together = several and (
@@ -336,12 +375,6 @@ def check_step(step: Any) -> int:
         if type(step) is not bool and 0 <= (number := operator.index(step)) < 1 << 63:
             return number
     raise ConfigError(f"The step must be a whole number, 0 or more, not {step!r}.")
-
-
-def _names(skip: Iterable[str]) -> set[str]:
-    """A key of `state` may be given as it is, or as error messages print it."""
-    keys = [skip] if isinstance(skip, str) else list(skip)
-    return {*map(str, keys), *(entry_name([key]) for key in keys)}
 
 
 def check_metrics(metrics: Metrics | None) -> dict[str, float]:

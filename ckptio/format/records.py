@@ -23,6 +23,7 @@ METADATA_LIMIT = 512 << 20
 MAX_DIMS = 64
 MAX_BYTES = 1 << 60
 MAX_RANKS = 1 << 20
+SCRIPT_KIND = "script"
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Rank = Annotated[int, Meta(ge=0, lt=MAX_RANKS)]

@@ -7,7 +7,7 @@ from typing import Any
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.optimizer import AcceleratedOptimizer
 
-from ckptio.errors import CheckpointError, ConfigError
+from ckptio.errors import ConfigError
 from ckptio.integrations.driver import TrainerState
 from ckptio.integrations.loaders import DATA, Loader, Loaders
 from ckptio.resume import updates
@@ -23,15 +23,9 @@ def state_of(accelerator: Any, *, skip_loaders: Iterable[int] = ()) -> dict[str,
     for number, loader in enumerate(accelerator._dataloaders):
         follow(loaders, str(number), loader)
 
-    def get() -> dict[str, Any]:
-        if not accelerator.sync_gradients:
-            raise CheckpointError(
-                "Gradients are being accumulated, and a checkpoint does not hold them. Count a step and save only "
-                "`if accelerator.sync_gradients`."
-            )
-        return {"step": accelerator.step}
-
-    state = {DATA: loaders, "accelerator": TrainerState(get, lambda saved: vars(accelerator).update(saved))}
+    # Its count of micro-batches says where it stands in a window of accumulation.
+    progress = TrainerState(lambda: {"step": accelerator.step}, vars(accelerator).update)
+    state = {DATA: loaders, "accelerator": progress}
     for name, found in (
         ("model", accelerator._models),
         ("optimizer", [bare(optimizer) for optimizer in accelerator._optimizers]),

@@ -112,7 +112,7 @@ class CkptioCallback(Driver, Callback):  # type: ignore[misc]
     def _start(self, state: State, **options: Any) -> None:
         self._stoppers = stoppers = Stoppers(state, self._undo)
         self._state["trainer"] = TrainerState(
-            partial(_capture, state, stoppers), partial(_restore, state, stoppers)
+            partial(_capture, state, stoppers), partial(_restore, state, stoppers), state.schedulers
         )
         self._refresh(state)
         # ckptio's handler calls the one before it, and Composer's would exit before the save.

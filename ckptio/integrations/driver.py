@@ -1,7 +1,7 @@
 """What the trainers' callbacks have in common: the life of a `Checkpointer`, and when it saves."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import count
@@ -23,8 +23,12 @@ class TrainerState:
     follows_first_rank = True
     """Each rank gets its own back. At another world size all get rank 0's, as from the trainer's own files."""
 
-    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+    def __init__(
+        self, get: Callable[[], Any], put: Callable[[Any], object], schedulers: Iterable[Any] = ()
+    ) -> None:
+        """`schedulers` are those that `put` restores. The `hyperparameters` option applies to them."""
         self.state_dict, self.load_state_dict = get, put
+        self.schedulers = list(schedulers)
 
 
 def shadow(undo: ExitStack, target: Any, name: str, method: Callable[..., Any]) -> None:
@@ -76,9 +80,9 @@ class Driver:
         options["save_interval"] = options.get("save_interval") or _NEVER
         self.checkpointer = Checkpointer(options.pop("url"), self._state, **options)
 
-    def _resume(self, skip: Iterable[str] = ()) -> bool:
+    def _resume(self, postponed: Collection[str] = ()) -> bool:
         assert self.checkpointer is not None
-        self.checkpointer.resume(skip=[*self._skip, *skip])
+        self.checkpointer._resume(None, self._skip, postponed)
         self.resumed = self.checkpointer.resumed
         self._random = randomness.get_all() if self.resumed else None
         return self.resumed is not None

@@ -91,11 +91,13 @@ class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore
             key: getattr(*switch) for key, switch in _switches(trainer.lightning_module).items()
         }
         self._state["trainer"] = TrainerState(
-            lambda: {} if self._resuming else self._capture(trainer), partial(self._restore, trainer)
+            lambda: {} if self._resuming else self._capture(trainer),
+            partial(self._restore, trainer),
+            [config.scheduler for config in trainer.lr_scheduler_configs],
         )
         self._refresh(trainer)
         self._open()
-        self._resume(skip=["optimizers"] if _finetunes(trainer) else [])
+        self._resume(postponed=["optimizers"] if _finetunes(trainer) else [])
 
     def _refresh(self, trainer: Any) -> None:
         self._state["model"] = trainer.strategy.model
@@ -144,7 +146,7 @@ class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore
     def _restore(self, trainer: Any, saved: dict[str, Any]) -> None:
         self._loaded = {"state_dict": _weights(trainer), **saved}
         trainer.lightning_module.on_load_checkpoint(self._loaded)
-        self._hand_over(trainer, "restore_datamodule", "restore_callbacks")
+        self._hand_over(trainer, "restore_datamodule", "restore_callbacks", "restore_lr_schedulers")
         self._loaded.pop("state_dict", None)  # While these views live, a save cannot copy the weights late.
 
     def _hand_over(self, trainer: Any, *methods: str) -> None:
@@ -160,7 +162,7 @@ class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore
         self._resuming = False
         if self._loaded is None:
             return restore()
-        self._hand_over(trainer, "restore_precision_plugin_state", "restore_loops", "restore_lr_schedulers")
+        self._hand_over(trainer, "restore_precision_plugin_state", "restore_loops")
         # The save was made between two steps, so there is nothing for Lightning's restart logic to make up. It
         # would skip an epoch's plateau scheduler, and count a step twice.
         _clear_restart(trainer.fit_loop)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ckptio.format.names import escape
 from ckptio.resume.entries import State
 from ckptio.resume.modules import Named
+from ckptio.tensors.divergence import is_finite
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.shards import Leaf, Sharded, Unsupported, as_leaf, parts
 
@@ -109,10 +110,4 @@ def _is_finite(weight: Leaf) -> bool:
         leaf = weight if isinstance(weight, Sharded) else as_leaf(weight)
     except Unsupported:
         return True  # It has no values yet, or the save will refuse it.
-    for _, tensor in parts(leaf):
-        if tensor.layout is torch.strided and (tensor.is_floating_point() or tensor.is_complex()):
-            values = tensor.detach() if tensor.element_size() > 1 else tensor.detach().float()
-            # A sum reads each element once and allocates nothing, but it can overflow.
-            if not values.sum().isfinite() and not values.isfinite().all():
-                return False
-    return True
+    return all(is_finite(tensor) for _, tensor in parts(leaf) if tensor.layout is torch.strided)

@@ -8,8 +8,8 @@ import torch
 
 from ckptio.format.records import Copy
 from ckptio.format.regions import whole
-from ckptio.resume.entries import RANDOM
 from ckptio.resume.saved import Saved, Variants
+from ckptio.resume.script import OWN_ENTRIES
 from ckptio.tensors.flatten import TorchDecoder
 
 
@@ -42,7 +42,7 @@ class _Decoder(TorchDecoder):
 
 
 def plan_whole(saved: Saved, into: dict[Any, Any], skip: Collection[str]) -> Callable[[], None]:
-    """Plan to read every entry but the random state. The result goes `into` a dict, keyed as `state` was."""
+    """Plan to read every entry but ckptio's own. The result goes `into` a dict, keyed as `state` was."""
     checkpoint = saved.checkpoint
     tensors: dict[object, Any] = {}
 
@@ -76,7 +76,9 @@ def plan_whole(saved: Saved, into: dict[Any, Any], skip: Collection[str]) -> Cal
         )
 
     planned = [
-        (path, plan(name)) for name, path in checkpoint.paths.items() if name != RANDOM and name not in skip
+        (path, plan(name))
+        for name, path in checkpoint.paths.items()
+        if name not in OWN_ENTRIES and name not in skip
     ]
 
     def apply() -> None:

@@ -76,7 +76,14 @@ class Checkpoint:
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
-        return {names.entry_name(entry.path): entry for entry in self.index.entries}
+        """What a resume restores. The record of the script is stored like an entry, but is none."""
+        stored = self.index.entries
+        return {names.entry_name(entry.path): entry for entry in stored if entry.kind != records.SCRIPT_KIND}
+
+    @cached_property
+    def script(self) -> Entry | None:
+        """Which ranks hold the record of the script. Format 1 and other tools' files have none."""
+        return next((entry for entry in self.index.entries if entry.kind == records.SCRIPT_KIND), None)
 
     @cached_property
     def paths(self) -> dict[str, Sequence[str | int]]:

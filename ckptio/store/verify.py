@@ -93,7 +93,8 @@ def _check_structure(checkpoint: Checkpoint) -> Iterator[Problem]:
         except CorruptError as error:
             yield Problem(index, str(error), tensors=[name])
     decoder = Decoder(lambda name, _: checkpoint.copies(name))
-    for name, entry in checkpoint.entries.items():
+    for entry in checkpoint.index.entries:
+        name = names.entry_name(entry.path)
         for group in entry.groups:
             try:
                 decoder.decode(checkpoint.tree(name, group[0]), name)

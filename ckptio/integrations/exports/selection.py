@@ -12,9 +12,11 @@ from ckptio.log import log
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.whole import Whole
 
+_OWN_KINDS = ("random", "gradients")
+
 
 class Selection:
-    """Everything under `key`, a name as `ckptio show` prints it. With no key: all but the random state.
+    """Everything under `key`, a name as `ckptio show` prints it. With no key: all but ckptio's own entries.
 
     `rank` chooses between values that differed by rank.
     """
@@ -28,13 +30,22 @@ class Selection:
         self.entries = [
             name
             for name in checkpoint.paths
-            if (self._kind(name) != "random" if key is None else _is_under(name, key) or _is_under(key, name))
+            if (
+                self._kind(name) not in _OWN_KINDS
+                if key is None
+                else _is_under(name, key) or _is_under(key, name)
+            )
         ]
-        self.names = [name for name in checkpoint.tensors if key is None or _is_under(name, key)]
+        own = tuple(f"{name}/" for name in checkpoint.entries if self._kind(name) in _OWN_KINDS)
+        self.names = [
+            name
+            for name in checkpoint.tensors
+            if (not name.startswith(own) if key is None else _is_under(name, key))
+        ]
         if key is not None and not self.names and not any(_is_under(name, key) for name in self.entries):
             raise NotFoundError(
                 f"{checkpoint} has no entry or tensor under {key!r}. Its entries are "
-                f"{listed(repr(name) for name in checkpoint.paths if self._kind(name) != 'random')}."
+                f"{listed(repr(name) for name in checkpoint.paths if self._kind(name) not in _OWN_KINDS)}."
             )
 
     def _kind(self, name: str) -> str:

@@ -1,0 +1,76 @@
+"""Tells the gradients that are still being accumulated from those that an optimizer has used.
+
+Many loops zero their gradients only before the next backward pass, so a save finds used ones. To leave those out,
+each optimizer step stamps its gradients with their version, which torch raises at every write in place.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ckptio.resume import updates
+
+_STAMP = "_ckptio_used"
+"""An attribute of a gradient: its version after the last step, and whether it had outlived the step before."""
+
+_watches: set["StepWatch"] = set()
+
+
+class StepWatch:
+    """While it is open, the steps of every optimizer in this process are noticed."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        if not _watches:
+            # A restart makes these again, since it runs the same code before it builds its checkpointer.
+            _stamp_gradients(parameters)
+        _watches.add(self)
+        self._hook = register_optimizer_step_post_hook(_after_step)
+        updates.watch()
+        self._updates = updates.count()
+
+    def has_stepped(self) -> bool:
+        """Whether an optimizer has stepped since the last call."""
+        before, self._updates = self._updates, updates.count()
+        return before != self._updates
+
+    def close(self) -> None:
+        self._hook.remove()
+        _watches.discard(self)
+
+
+def is_pending(gradient: Tensor) -> bool:
+    """Whether it is new, or has been written to, since the last step. In doubt it is."""
+    stamp = getattr(gradient, _STAMP, None)
+    return stamp is None or stamp[0] is None or stamp[0] != _version(gradient)
+
+
+def is_carried_over(gradient: Tensor) -> bool:
+    """Whether the loop keeps this tensor from step to step, so that the next step may depend on its values."""
+    return bool(getattr(gradient, _STAMP, (None, False))[1])
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if not torch.compiler.is_compiling():  # A compiled step stays as it is. Its gradients count as pending.
+        for group in optimizer.param_groups:
+            _stamp_gradients(group["params"])
+
+
+def _stamp_gradients(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and is_pending(gradient):
+            # A view of one of DDP's buckets comes back at every step, though the loop has dropped it.
+            outlived = hasattr(gradient, _STAMP) and getattr(gradient, "_base", None) is None
+            setattr(gradient, _STAMP, (_version(gradient), outlived))
+
+
+def _version(gradient: Any) -> int | None:
+    """FSDP adds to a DTensor's local shard directly, so that has a count of its own."""
+    try:
+        return int(gradient._version + getattr(gradient, "_local_tensor", gradient)._version)
+    except (AttributeError, RuntimeError):  # Inference tensors have none.
+        return None

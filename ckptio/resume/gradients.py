@@ -1,0 +1,207 @@
+"""Gradients that a save finds in the middle of an accumulation window. They are stored, and restored by name."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptio.errors import CheckpointError
+from ckptio.format.names import escape
+from ckptio.format.values import Decoder
+from ckptio.resume import fsdp_gradients
+from ckptio.resume.accumulation import is_carried_over, is_pending
+from ckptio.resume.entries import State
+from ckptio.resume.saved import Saved
+from ckptio.resume.trained import optimized_parameters, stored_name
+from ckptio.tensors.flatten import Flat
+from ckptio.tensors.shards import as_leaf, is_dtensor
+
+GRADIENTS = "ckptio.gradients"
+
+
+def all_parameters(state: State) -> Iterator[Tensor]:
+    """Every tensor of `state` that can have a gradient. Some come more than once."""
+    yield from optimized_parameters(state)
+    for tensor in state.tensors.values():
+        if isinstance(tensor, Tensor) and tensor.requires_grad and tensor.is_leaf:
+            yield tensor
+    for entry in state.entries:
+        if entry.kind == "module":
+            yield from entry.value.parameters()
+
+
+def has_pending_gradients(state: State) -> bool:
+    """Whether a backward pass has left gradients that no optimizer has used yet."""
+    gradients = (parameter.grad for parameter in all_parameters(state))
+    return any(gradient is not None and is_pending(gradient) for gradient in gradients) or bool(
+        fsdp_gradients.unreduced(state)
+    )
+
+
+def capture(state: State, flat: Flat) -> None:
+    """Add an entry for the gradients that the next step will use, if there are any."""
+    if obstacle := fsdp_gradients.obstacle(state):
+        raise CheckpointError(
+            f"Cannot save in the middle of this accumulation window: {obstacle}. Save after the optimizer's "
+            "step, or call maybe_save, which waits for that."
+        )
+    needed = {
+        id(parameter): parameter.grad
+        for parameter in all_parameters(state)
+        if parameter.grad is not None and (is_pending(parameter.grad) or is_carried_over(parameter.grad))
+    }
+    unreduced = fsdp_gradients.unreduced(state)
+    if not needed and not unreduced:
+        return
+
+    value: dict[str, Any] = {"pending": {}, "zero": [], "partial": {}, "unreduced": {}}
+    zeros = _find_zeros(needed)
+    for name, parameter in _named_parameters(state).items():
+        gradient: Any = needed.get(id(parameter))
+        if id(parameter) in unreduced:
+            value["unreduced"][name] = unreduced[id(parameter)]
+        if id(parameter) in zeros:
+            # An optimizer steps on a gradient of zero, and passes over one that is `None`.
+            value["zero"].append(name)
+        elif summed_later := _partial_dimensions(gradient):
+            value["pending"][name], value["partial"][name] = gradient.to_local(), summed_later
+        elif gradient is not None:
+            value["pending"][name] = gradient
+    flat.buffers = ()
+    flat.add([GRADIENTS], "gradients", value)
+
+
+def _named_parameters(state: State) -> dict[str, Tensor]:
+    """A parameter that only an optimizer holds is named by its position."""
+    modules, known = state.modules(loading=False)
+    for module in modules.values():
+        known = module.parameters | known
+    bare = {id(tensor): name for name, tensor in state.tensors.items()}
+    named = {}
+    unnamed = 0
+    for key, parameter in {id(parameter): parameter for parameter in all_parameters(state)}.items():
+        if known.get(key):
+            named[stored_name(known[key][0])] = parameter
+        elif key in bare:
+            named[bare[key]] = parameter
+        else:
+            named[f"#{unnamed}"] = parameter
+            unnamed += 1
+    return named
+
+
+def _find_zeros(gradients: dict[int, Tensor]) -> set[int]:
+    """All of them or none, as after `zero_grad(set_to_none=False)`: ranks must agree on a sharded one."""
+    for gradient in gradients.values():
+        if is_dtensor(gradient) or gradient.is_sparse or gradient.any():
+            return set()
+    return set(gradients)
+
+
+def _partial_dimensions(gradient: Any) -> list[int]:
+    """The dimensions of the device mesh over which a DTensor has yet to be summed."""
+    if not is_dtensor(gradient):
+        return []
+    return [dimension for dimension, placement in enumerate(gradient.placements) if placement.is_partial()]
+
+
+def plan_restore(saved: Saved, state: State, wanted: bool) -> Callable[[], None]:
+    """Gradients that are pending now belong to the run that the resume leaves, so they go in any case."""
+    plan = _Plan(saved, state) if wanted and GRADIENTS in saved.checkpoint.entries else None
+
+    def apply() -> None:
+        for parameter in all_parameters(state):
+            if parameter.grad is not None and is_pending(parameter.grad):
+                parameter.grad = None
+        fsdp_gradients.set_unreduced(state, plan.unreduced if plan else {})
+        for parameter, gradient in plan.gradients if plan else []:
+            parameter.grad = gradient()
+
+    return apply
+
+
+class _Plan:
+    def __init__(self, saved: Saved, state: State) -> None:
+        self.gradients: list[tuple[Tensor, Callable[[], Tensor]]] = []
+        self.unreduced: dict[int, Tensor] = {}
+        self._saved = saved
+        stored = self._stored_trees()
+        for name, parameter in _named_parameters(state).items():
+            if name in stored["unreduced"]:
+                self.unreduced[id(parameter)] = self._read_own(_path("unreduced", name), parameter)
+            if name in stored["partial"]:
+                self._plan_partial(_path("pending", name), parameter, stored["partial"][name])
+            elif name in stored["pending"]:
+                self._plan_pending(_path("pending", name), parameter, stored["pending"][name])
+            elif name in stored["zero"]:
+                self._give(parameter, _zeros_like(parameter, parameter.dtype))
+
+    def _stored_trees(self) -> dict[str, dict[str, Any]]:
+        """This rank's own, or at another world size those of all ranks."""
+        saved = self._saved
+        stored: dict[str, dict[str, Any]] = {"pending": {}, "zero": {}, "partial": {}, "unreduced": {}}
+        for ranks in saved.checkpoint.entries[GRADIENTS].groups:
+            if saved.rank in ranks or not saved.same_world:
+                tree = saved.checkpoint.tree(GRADIENTS, ranks[0])
+                plain = Decoder(lambda name, tag: None)
+                stored["pending"].update(tree["pending"])
+                stored["unreduced"].update(tree["unreduced"])
+                stored["partial"].update(plain.decode(tree["partial"], GRADIENTS))
+                stored["zero"].update(dict.fromkeys(plain.decode(tree["zero"], GRADIENTS)))
+        return stored
+
+    def _give(self, parameter: Tensor, gradient: Tensor) -> None:
+        self.gradients.append((parameter, lambda: gradient))
+
+    def _read_own(self, path: str, parameter: Tensor) -> Tensor:
+        """Read a tensor that means something only to the rank that saved it."""
+        saved = self._saved
+        if not saved.same_world:
+            raise saved.no_value(GRADIENTS)
+        tensor: Tensor = saved.fresh(path, saved.copy(path), device=parameter.device)
+        return tensor
+
+    def _plan_partial(self, path: str, parameter: Any, dimensions: list[int]) -> None:
+        from torch.distributed.tensor import DTensor, Partial
+
+        local = self._read_own(path, parameter)
+        placements = [Partial() if at in dimensions else kept for at, kept in enumerate(parameter.placements)]
+        gradient = DTensor.from_local(
+            local, parameter.device_mesh, placements, shape=parameter.shape, stride=parameter.stride()
+        )
+        self._give(parameter, gradient)
+
+    def _plan_pending(self, path: str, parameter: Tensor, tree: Any) -> None:
+        saved = self._saved
+        if path not in saved.checkpoint.tensors:  # A sparse gradient, which is stored as its parts.
+            decoded = saved.decode(tree, path, lambda part, *_: self._read_own(part, parameter))
+            self.gradients.append((parameter, decoded))
+            return
+        copies = saved.checkpoint.copies(path)
+        if saved.same_world or len(copies) == 1 or is_dtensor(parameter):
+            gradient = _zeros_like(parameter, saved.dtype(saved.copy(path)))
+            saved.fill(path, as_leaf(gradient))
+            self._give(parameter, gradient)
+            return
+
+        # Data-parallel ranks had not averaged these yet. Each new rank takes over some of the old ranks' sums,
+        # scaled so that the average stays the same.
+        if any(copy.shape != parameter.shape for copy in copies):
+            raise saved.no_value(GRADIENTS)
+        scale = saved.world_size / saved.checkpoint.commit.world_size
+        terms = []
+        for copy in copies:
+            if count := sum(rank % saved.world_size == saved.rank for rank in copy.ranks):
+                terms.append((count * scale, saved.fresh(path, copy, device=parameter.device)))
+        zero = _zeros_like(parameter, saved.dtype(copies[0]))
+        self.gradients.append((parameter, lambda: sum((weight * term for weight, term in terms), zero)))
+
+
+def _path(part: str, name: str) -> str:
+    return f"{GRADIENTS}/{part}/{escape(name)}"
+
+
+@torch.inference_mode(False)  # A backward pass could not add to what is made in that mode.
+def _zeros_like(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(parameter.detach(), dtype=dtype)

@@ -1,0 +1,388 @@
+"""The `hyperparameters` option: what a resume does if the script's optimizer or scheduler settings were edited.
+
+Training changes these settings itself, so a checkpoint's values say nothing about edits. Instead each checkpoint
+records the settings as the script built them, and a resume compares those with the new script's.
+"""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckptio.errors import StateMismatchError
+from ckptio.log import log
+from ckptio.resume.edits import UNKNOWN, Edit, find_edits, follows_from_ranks, is_same
+from ckptio.resume.entries import State, is_skipped
+from ckptio.resume.saved import Saved
+from ckptio.resume.settings import (
+    CLASS,
+    GroupSettings,
+    ScriptSettings,
+    constructor_arguments,
+    group_settings,
+    plain,
+    plain_items,
+    scheduler_settings,
+)
+from ckptio.resume.trained import stored_name
+from ckptio.resume.tunables import Tunables, can_replay, find_tunables, position_in
+
+_WAYS_ON = (
+    "Set `hyperparameters: script` to go on with the new settings, or `hyperparameters: checkpoint` to keep the "
+    "saved ones."
+)
+# The keys of a parameter group from which schedulers compute.
+_SCHEDULED = {"lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
+
+
+class Script:
+    """The optimizers and schedulers as the script built them. Make it before anything is restored."""
+
+    def __init__(self, state: State, *, may_have_trained: bool = False) -> None:
+        tunables = find_tunables(state)
+        self.groups = {
+            name: [_copy({key: value for key, value in group.items() if key != "params"}) for group in groups]
+            for name, groups in _groups(tunables).items()
+        }
+        self.states = {name: _copy(scheduler.state_dict()) for name, scheduler in tunables.schedulers.items()}
+        complete = not (may_have_trained or _has_trained(tunables, self.states))
+        self.settings = _read_settings(state, tunables, complete)
+        if complete:
+            self.settings.scheduler_states = {name: plain_items(first) for name, first in self.states.items()}
+
+    def is_from_before_training(self, state: State) -> bool:
+        """Whether training, which has begun by now, would have shown then. Plain SGD leaves no trace."""
+        tunables = find_tunables(state)
+        if (tunables.optimizers.keys(), tunables.schedulers.keys()) != (
+            self.groups.keys(),
+            self.states.keys(),
+        ):
+            return False
+        return all(
+            getattr(optimizer, "state", None) or tunables.schedulers_of(name)
+            for name, optimizer in tunables.optimizers.items()
+        )
+
+
+def _groups(tunables: Tunables) -> dict[str, list[dict[str, Any]]]:
+    return {name: optimizer.param_groups for name, optimizer in tunables.optimizers.items()}
+
+
+def _has_trained(tunables: Tunables, states: Mapping[str, Any]) -> bool:
+    for optimizer in tunables.optimizers.values():
+        first = next(iter(getattr(optimizer, "state", {}).values()), None)
+        if isinstance(first, dict) and first and first.get("step", 1) != 0:
+            return True
+    return any(position_in(state) for state in states.values())
+
+
+def _read_settings(state: State, tunables: Tunables, complete: bool) -> ScriptSettings:
+    settings = ScriptSettings()
+    known = state.modules(loading=False)[1] if tunables.optimizers else {}
+    for name, optimizer in tunables.optimizers.items():
+        settings.optimizers[name] = []
+        for position, group in enumerate(optimizer.param_groups):
+            names = [stored_name(named) for p in group.get("params", ()) for named in known.get(id(p), ())]
+            values = group_settings(group, getattr(optimizer, "defaults", {}), complete)
+            settings.optimizers[name].append(GroupSettings(names or [f"#{position}"], values))
+    for name, scheduler in tunables.schedulers.items():
+        settings.schedulers[name] = scheduler_settings(scheduler, complete)
+    return settings
+
+
+class Reconciliation:
+    """One resume's decision between the script's settings and the saved ones.
+
+    Making it changes nothing, and reports to `saved` what `mode` refuses.
+    """
+
+    def __init__(
+        self,
+        mode: str,
+        script: Script,
+        recorded: ScriptSettings | None,
+        state: State,
+        saved: Saved,
+        skip: Collection[str],
+    ) -> None:
+        self.in_force = script.settings
+        """The settings that the run goes on with, for its checkpoints to record."""
+        self._mode, self._script, self._recorded = mode, script, recorded
+        self._state, self._saved, self._skip = state, saved, skip
+        self._tunables = find_tunables(state)
+        self._loaded: dict[str, Any] = {}
+        """The state that the checkpoint gave each scheduler."""
+
+        differences = self._differences(recorded or ScriptSettings())
+        self._edits = [edit for edit in differences if edit.old is not UNKNOWN]
+        self._taken: list[Edit] = []
+        """Where the script's value takes the place of the saved one."""
+        if mode == "script":
+            self._taken = self._edits + self._unrecorded(differences)
+        elif mode == "checkpoint":
+            self.in_force = _reverted(script.settings, self._edits)
+            if refused := [edit for edit in self._edits if edit.key == CLASS]:
+                saved.problems.append(_cannot_restore(refused))
+        elif refusal := self._refusal(self._edits):
+            saved.problems.append(refusal)
+
+    def plan(self, plan_entries: Callable[[], Callable[[], None]]) -> Callable[[], None]:
+        """Plan the restore of the entries. Returns what finishes it, and then applies the decision."""
+        with self._loading_schedulers():  # An entry may look its methods up while it plans.
+            restore_entries = plan_entries()
+        return partial(self._apply, restore_entries)
+
+    def _apply(self, restore_entries: Callable[[], None]) -> None:
+        tunables = self._tunables
+        # A scheduler that is left as it is keeps its rates too, or it would go on from another's.
+        kept_rates = {
+            name: [_copy(_scheduled(group)) for group in optimizer.param_groups]
+            for name, optimizer in tunables.optimizers.items()
+            if any(is_skipped(scheduler, self._skip) for scheduler in tunables.schedulers_of(name))
+        }
+        with self._loading_schedulers():
+            restore_entries()
+
+        for name, optimizer in tunables.optimizers.items():
+            self._update_groups(name)
+            _set_all(optimizer.param_groups, kept_rates.get(name, []))
+            self._replay(name)
+        if self._mode == "match" and self._recorded is None:
+            self._check_without_record()
+        if self._mode == "checkpoint":
+            self._check_that_saved_values_hold()
+        if self._edits and self._mode != "match" and self._saved.rank == 0:
+            whose = "script's new" if self._mode == "script" else "checkpoint's"
+            log.info("Going on with the %s settings: %s.", whose, _listed(self._edits))
+
+    def _differences(self, old: ScriptSettings) -> list[Edit]:
+        live = self._tunables.optimizers.keys() | self._tunables.schedulers.keys()
+        edits = find_edits(old, self._script.settings)
+        return [edit for edit in edits if edit.owner in live and not is_skipped(edit.owner, self._skip)]
+
+    def _unrecorded(self, differences: list[Edit]) -> list[Edit]:
+        """The settings that have no old value. Other keys of a group may be its optimizer's state."""
+        keys = {
+            name: _SCHEDULED | constructor_arguments(type(optimizer))
+            for name, optimizer in self._tunables.optimizers.items()
+        }
+        unknown = (edit for edit in differences if edit.old is UNKNOWN)
+        return [edit for edit in unknown if edit.group is None or edit.key in keys[edit.owner]]
+
+    def _refusal(self, edits: list[Edit]) -> str | None:
+        if not edits:
+            return None
+        saved = self._saved
+        ratio = saved.world_size / saved.checkpoint.commit.world_size
+        if saved.same_world or not all(follows_from_ranks(edit.old, edit.new, ratio) for edit in edits):
+            return f"the script's settings have changed since it was saved: {_listed(edits)}. {_WAYS_ON}"
+        if saved.rank == 0:
+            log.warning(
+                "These settings seem to follow from the number of ranks: %s. The run goes on with what the "
+                "checkpoint holds of them. With `hyperparameters: script` it would take the new ones.",
+                _listed(edits),
+            )
+        return None
+
+    def _replayed(self, optimizer: str) -> dict[str, Any]:
+        """Its schedulers, if an edit means that they must work the rate out anew."""
+        schedulers = self._tunables.schedulers_of(optimizer)
+        is_edited = any(
+            edit.owner in schedulers or (edit.owner == optimizer and edit.key in _SCHEDULED)
+            for edit in self._taken
+        )
+        return {
+            name: scheduler
+            for name, scheduler in schedulers.items()
+            if is_edited
+            and can_replay(scheduler)
+            and name in self._script.states
+            and not is_skipped(name, self._skip)
+        }
+
+    @contextmanager
+    def _loading_schedulers(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for name, scheduler in self._tunables.schedulers.items():
+                undo.enter_context(_intercepting(scheduler, partial(self._load_scheduler, name)))
+            yield
+
+    def _load_scheduler(self, name: str, load: Callable[[Any], Any], stored: Any) -> None:
+        self._loaded[name] = dict(stored) if isinstance(stored, dict) else {}
+        is_replayed = any(name in self._replayed(optimizer) for optimizer in self._tunables.optimizers)
+        has_new_class = any((edit.owner, edit.key) == (name, CLASS) for edit in self._edits)
+        if is_replayed or has_new_class:
+            return
+        if self._taken and isinstance(stored, dict):
+            stored = {**stored, **_copy(self._edited_state(name))}
+        load(stored)
+
+    def _edited_state(self, name: str) -> dict[str, Any]:
+        """The part of a scheduler's first state that the edits have changed. The rest is its saved progress."""
+        first = self._script.states.get(name, {})
+        before = self._recorded.scheduler_states.get(name) if self._recorded else None
+        if before is None:
+            settings = {
+                "base_lrs",
+                "base_values",
+                *constructor_arguments(type(self._tunables.schedulers[name])),
+            }
+            return {key: first[key] for key in first.keys() & settings - {"last_epoch"}}
+        return {
+            key: first[key]
+            for key in first.keys() & before.keys()
+            if not is_same(before[key], plain(first[key]))
+        }
+
+    def _update_groups(self, name: str) -> None:
+        groups, firsts = self._tunables.optimizers[name].param_groups, self._script.groups.get(name, [])
+        # Work all values out before setting any, since groups may share the tensor that holds their rate.
+        changes = []
+        for position, (group, first) in enumerate(zip(groups, firsts, strict=False)):
+            values = {key: first[key] for key in first.keys() - group.keys()}  # The script has added these.
+            for edit in self._taken:
+                if (edit.owner, edit.group) == (name, position):
+                    values |= _scaled_rates(group, edit) if edit.key == "lr" else {edit.key: first[edit.key]}
+            changes.append(values)
+        _set_all(groups, changes)
+
+    def _replay(self, optimizer: str) -> None:
+        """Put the edited schedulers and their rates back to the start, and step them to the saved positions."""
+        schedulers = self._replayed(optimizer)
+        if not schedulers:
+            return
+        first_rates = [_scheduled(group) for group in self._script.groups.get(optimizer, [])]
+        _set_all(self._tunables.optimizers[optimizer].param_groups, first_rates)
+        steps = {}
+        for name, scheduler in schedulers.items():
+            first = self._script.states[name]
+            scheduler.load_state_dict(_copy(first))
+            steps[name] = (position_in(self._loaded.get(name, {})) or 0) - (position_in(first) or 0)
+        with warnings.catch_warnings(action="ignore"):  # torch expects an optimizer's step before each.
+            for step in range(max(steps.values())):
+                for name, scheduler in schedulers.items():
+                    if step < steps[name]:
+                        scheduler.step()
+
+    def _check_without_record(self) -> None:
+        """An older ckptio's checkpoint, or another tool's: go by the restored values that training leaves alone."""
+        restored = _read_settings(self._state, self._tunables, complete=False)
+        for name, stored in self._loaded.items():
+            arguments = self._script.states.get(name, {}).keys() & restored.schedulers[name].keys()
+            if not arguments <= stored.keys():
+                restored.schedulers[name][CLASS] = "another"
+        differences = self._differences(restored)
+        if refusal := self._refusal([edit for edit in differences if edit.old is not UNKNOWN]):
+            raise StateMismatchError(f"The state does not fit {self._saved.checkpoint}: {refusal}")
+
+        doubts = []
+        for edit in self._unrecorded(differences):
+            if edit.group is not None:
+                value = plain(self._tunables.optimizers[edit.owner].param_groups[edit.group].get(edit.key))
+                if not is_same(value, edit.new):
+                    doubts.append(edit._replace(old=value))
+        if doubts and self._saved.rank == 0:
+            log.warning(
+                "The checkpoint does not say how its script began, so these may be edits or the work of training: "
+                "%s. The saved values stay. For the script's, resume this step with `hyperparameters: script`.",
+                _listed(doubts),
+            )
+
+    def _check_that_saved_values_hold(self) -> None:
+        """A checkpoint holds no function, and no value that a scheduler leaves out of its state."""
+        now = {name: scheduler_settings(s, complete=True) for name, s in self._tunables.schedulers.items()}
+        edits = [edit for edit in self._edits if edit.group is None]
+        if lost := [edit for edit in edits if is_same(now[edit.owner].get(edit.key), edit.new)]:
+            raise StateMismatchError(
+                f"The state does not fit {self._saved.checkpoint}: {_cannot_restore(lost)}"
+            )
+
+
+def _cannot_restore(edits: list[Edit]) -> str:
+    return (
+        f"`hyperparameters: checkpoint` cannot bring back what only the script's code holds: {_listed(edits)}. "
+        "Undo that edit, or set `hyperparameters: script`."
+    )
+
+
+def _listed(edits: list[Edit]) -> str:
+    rest = f"; and {len(edits) - 12} more" if len(edits) > 12 else ""
+    return "; ".join(map(str, edits[:12])) + rest
+
+
+def _reverted(settings: ScriptSettings, edits: list[Edit]) -> ScriptSettings:
+    reverted = deepcopy(settings)
+    for edit in edits:
+        if edit.group is None:
+            reverted.schedulers[edit.owner][edit.key] = edit.old
+        else:
+            reverted.optimizers[edit.owner][edit.group].settings[edit.key] = edit.old
+    if edits:
+        reverted.scheduler_states = {}  # They are those of settings that the run does not have.
+    return reverted
+
+
+def _scaled_rates(group: dict[str, Any], edit: Edit) -> dict[str, float]:
+    """A rate that has decayed, on a plateau or by hand, stays at the same share of its starting value."""
+    start, rate = plain(group.get("initial_lr", edit.old)), plain(group.get("lr"))
+    has_moved = all(type(value) in (int, float) for value in (start, rate, edit.new)) and start not in (
+        0,
+        rate,
+    )
+    rates = {"lr": rate * (edit.new / start) if has_moved else edit.new}
+    if "initial_lr" in group:
+        rates["initial_lr"] = edit.new
+    return rates
+
+
+def _scheduled(group: dict[str, Any]) -> dict[str, Any]:
+    """The part of a parameter group that its schedulers have set."""
+    cycled = ("betas", "momentum") if "max_momentum" in group else ()
+    return {key: group[key] for key in ("initial_lr", *_SCHEDULED, *cycled) if key in group}
+
+
+def _set_all(groups: list[dict[str, Any]], settings: list[dict[str, Any]]) -> None:
+    for group, values in zip(groups, settings, strict=False):  # Groups may have been added since.
+        for key, value in values.items():
+            _set(group, key, value)
+
+
+def _set(group: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(group.get(key), Tensor):
+        group[key].detach().copy_(torch.as_tensor(value))  # A compiled step holds on to this tensor.
+    else:
+        group[key] = _copy(value)
+
+
+def _copy(value: Any) -> Any:
+    """Containers and tensors are copied. Any other object may lead to the whole model, and is shared."""
+    if isinstance(value, Tensor):
+        return value.detach().clone() if value.numel() == 1 else value
+    if type(value) is dict:
+        return {key: _copy(item) for key, item in value.items()}
+    return [_copy(item) for item in value] if type(value) is list else value
+
+
+@contextmanager
+def _intercepting(scheduler: Any, handler: Callable[[Callable[[Any], Any], Any], None]) -> Iterator[None]:
+    """Pass the scheduler's next `load_state_dict` through `handler`, whichever entry makes the call."""
+    attributes = getattr(scheduler, "__dict__", None)
+    if attributes is None or "load_state_dict" in attributes:
+        yield
+        return
+    load = scheduler.load_state_dict
+
+    def intercept(stored: Any) -> None:
+        attributes.pop("load_state_dict", None)  # A scheduler's state is its attributes, so leave no trace.
+        handler(load, stored)
+
+    attributes["load_state_dict"] = intercept
+    try:
+        yield
+    finally:
+        attributes.pop("load_state_dict", None)

@@ -1,0 +1,146 @@
+"""All that a run needs to go on exactly: the entries of `state`, and the three that ckptio adds to them."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from ckptio.errors import CheckpointError, ConfigError
+from ckptio.resume import fsdp_gradients, gradients, skipping
+from ckptio.resume.accumulation import StepWatch
+from ckptio.resume.entries import State, is_skipped
+from ckptio.resume.foreign.restore import plan_state
+from ckptio.resume.gradients import GRADIENTS
+from ckptio.resume.hyperparameters import Reconciliation, Script
+from ckptio.resume.saved import Saved
+from ckptio.resume.schedule import Window
+from ckptio.resume.script import OWN_ENTRIES, ScriptRecord, read_record
+from ckptio.resume.trained import DivergenceWatch
+from ckptio.tensors.flatten import Flat
+from ckptio.tensors.ranks import World
+
+
+class TrainingState:
+    """Lives as long as its checkpointer, and is used by the training thread alone."""
+
+    def __init__(self, entries: Mapping[Any, Any], world: World, hyperparameters: str) -> None:
+        self.has_begun = False
+        """Whether this job has resumed or saved."""
+        self.spent_skips: set[str] = set()
+        """The names in `skip` that the last resume passed over, since they had applied before."""
+        self._entries, self._world, self._hyperparameters = entries, world, hyperparameters
+        state = self.now()
+        self._blank = state.blank_optimizer_dicts()
+        self._steps = StepWatch(gradients.all_parameters(state))
+        self._divergence = DivergenceWatch()
+        self._record = ScriptRecord()
+        self._encoded: tuple[ScriptRecord, Flat] | None = None
+        self._script: Script | None = None
+        """Read now, and again at the job's first resume."""
+        with suppress(CheckpointError):  # The first save will say what is wrong with the state.
+            self._divergence.begin(state)
+            self._script = Script(state)
+
+    def now(self) -> State:
+        """The user may change the dict between any two calls."""
+        world = self._world
+        state = State(self._entries, world.rank, world.size, world.job, random=True)
+        if taken := OWN_ENTRIES.intersection(self._entries):
+            raise ConfigError(f"The key {min(taken)!r} is ckptio's own. Choose another.")
+        return state
+
+    def close(self) -> None:
+        self._steps.close()
+
+    # Saving
+
+    def check_storable(self) -> None:
+        state = self.now()
+        state.check_storable()
+        self._divergence.confirm(state)
+
+    def has_stepped(self) -> bool:
+        """Whether an optimizer has stepped since the last call."""
+        return self._steps.has_stepped()
+
+    def window(self, has_stepped: bool) -> Window:
+        """A loop that steps and still has gradients, as a GAN's does, has no better moment to wait for."""
+        state = self.now()
+        if fsdp_gradients.obstacle(state):
+            return Window.UNSTORABLE
+        has_optimizer = any(entry.kind == "optimizer" for entry in state.entries)
+        is_open = has_optimizer and not has_stepped and gradients.has_pending_gradients(state)
+        return Window.OPEN if is_open else Window.CLOSED
+
+    def capture(self, step: int) -> Flat:
+        state = self.now()
+        if step and self._blank:
+            self._refuse_stale_dicts(state)
+        flat = state.capture()
+        self._divergence.mark(state, flat)
+        gradients.capture(state, flat)
+        entry = self._script_entry(state)
+        flat.entries += entry.entries
+        flat.values.update(entry.values)
+        return flat
+
+    def _refuse_stale_dicts(self, state: State) -> None:
+        for name, value in state.blank_optimizer_dicts().items():
+            if self._blank.get(name) is value:
+                raise ConfigError(
+                    f"{name!r} in `state` is what optimizer.state_dict() gave before training began. It does not "
+                    "follow the optimizer, so a resume would lose that. Put the optimizer itself in `state`."
+                )
+
+    def _script_entry(self, state: State) -> Flat:
+        if not self.has_begun:
+            self.has_begun = True
+            # A job that does not resume may have built its checkpointer in the middle of training.
+            if self._script is None or not self._script.is_from_before_training(state):
+                self._script = Script(state, may_have_trained=True)
+            self._record = replace(self._record, settings=self._script.settings)
+        if self._encoded is None or self._encoded[0] is not self._record:
+            self._record = replace(self._record, not_finite=sorted(self._divergence.exempt))
+            self._encoded = (self._record, self._record.as_entry())
+        return self._encoded[1]
+
+    # Resuming
+
+    def begin_resume(self, skip: Collection[str], step: int | None, branched: bool) -> None:
+        """A restart repeats the job's first resume. Later ones are the script's answer to something."""
+        self.spent_skips = set()
+        if not self.has_begun:
+            self._script, self.has_begun = Script(self.now()), True
+            self._record = ScriptRecord(sorted(skip), step, branched, self._script.settings)
+
+    def plan_restore(
+        self, saved: Saved, skip: Collection[str], postponed: Collection[str], is_own: bool
+    ) -> Callable[[], None]:
+        """`postponed` entries are left for a later resume. `is_own` is false for a `load_path`."""
+        assert self._script is not None
+        state = self.now()
+        record = read_record(saved.checkpoint, saved.rank if saved.same_world else None)
+        in_force = skipping.names_in_force(saved, state, skip, record.skip if record and is_own else ())
+        self.spent_skips = set(skip) - in_force
+        left_out = {*in_force, *postponed}
+
+        settings = record.settings if record else None
+        reconciliation = Reconciliation(self._hyperparameters, self._script, settings, state, saved, left_out)
+        plan_entries = partial(plan_state, saved, state, {*left_out, GRADIENTS}, everything=True)
+        restore_entries = reconciliation.plan(plan_entries)
+        # Gradients belong to the weights that gave them, and to the optimizer that was to use them.
+        owners = [entry.name for entry in state.entries if entry.kind in ("module", "optimizer")]
+        wanted = not any(is_skipped(name, left_out) for name in (GRADIENTS, *owners))
+        restore_gradients = gradients.plan_restore(saved, state, wanted)
+
+        def apply() -> None:
+            restore_entries()
+            restore_gradients()
+            self._record = replace(self._record, settings=reconciliation.in_force)
+            self._divergence.begin(state, record.not_finite if record and not in_force else None)
+            if saved.rank == 0 and skip:
+                skipping.report(saved, state, skip, in_force)
+
+        return apply

@@ -1,0 +1,95 @@
+"""The optimizers and schedulers of a state, wherever in it they are."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ckptio.resume.entries import State
+
+
+class Tunables(NamedTuple):
+    """Each by its entry's name, followed by the attribute's if an entry only holds it."""
+
+    optimizers: dict[str, Any]
+    """Anything with `param_groups`."""
+    schedulers: dict[str, Any]
+
+    def schedulers_of(self, optimizer: str) -> dict[str, Any]:
+        groups = set(map(id, self.optimizers[optimizer].param_groups))
+        return {
+            name: scheduler
+            for name, scheduler in self.schedulers.items()
+            if not groups.isdisjoint(map(id, scheduler.optimizer.param_groups))
+        }
+
+
+def find_tunables(state: State) -> Tunables:
+    entries = {
+        entry.name: entry.value
+        for entry in state.entries
+        if entry.kind in ("optimizer", "object", "stand-in")
+    }
+    held: dict[str, Any] = {}
+    for name, value in entries.items():
+        if not _is_scheduler(value):
+            held.update(_held_by(name, value))
+
+    tunables = Tunables({}, {})
+    seen: set[int] = set()
+    for name, value in (entries | held).items():
+        if groups := _attribute(value, "param_groups"):
+            # A wrapper shares its groups with the optimizer inside it.
+            if isinstance(groups, list) and id(groups[0]) not in seen:
+                seen.add(id(groups[0]))
+                tunables.optimizers[name] = value
+        elif _is_scheduler(value) and id(value) not in seen:
+            seen.add(id(value))
+            tunables.schedulers[name] = value
+    return tunables
+
+
+def _held_by(name: str, holder: Any) -> Iterator[tuple[str, Any]]:
+    """A container of optimizers or schedulers, or a trainer's state, has them as attributes or in a list."""
+    for attribute, value in (_attribute(holder, "__dict__") or {}).items():
+        if isinstance(value, Optimizer | LRScheduler):
+            yield f"{name}/{attribute}", value
+        elif attribute.lstrip("_") in ("optimizers", "schedulers") and isinstance(value, list | tuple | dict):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield f"{name}/{attribute}/{key}", item
+
+
+def _is_scheduler(value: Any) -> bool:
+    """Whether it steps an optimizer's settings. What also holds a model is a trainer."""
+    if _attribute(value, "param_groups") or not _attribute(_attribute(value, "optimizer"), "param_groups"):
+        return False
+    attributes = _attribute(value, "__dict__") or {}
+    is_trainer = any(isinstance(attribute, nn.Module) for attribute in attributes.values())
+    has_methods = all(callable(_attribute(value, name)) for name in ("step", "state_dict", "load_state_dict"))
+    return isinstance(value, LRScheduler) or (has_methods and not is_trainer)
+
+
+def _attribute(value: Any, name: str) -> Any:
+    """Another library's `__getattr__` may raise anything."""
+    try:
+        return getattr(value, name)
+    except Exception:
+        return None
+
+
+def position_in(state: Mapping[str, Any]) -> int | None:
+    """How often a scheduler has stepped, by its `state_dict`, if it counts as torch's or DeepSpeed's do."""
+    if "last_epoch" in state:
+        return int(state["last_epoch"])
+    if "last_batch_iteration" in state:
+        return int(state["last_batch_iteration"]) + 1
+    return position_in(state["_schedulers"][0]) if state.get("_schedulers") else None
+
+
+def can_replay(scheduler: Any) -> bool:
+    """Whether its state follows from the number of its steps alone."""
+    if isinstance(scheduler, LRScheduler):
+        return not isinstance(scheduler, ReduceLROnPlateau)
+    return hasattr(scheduler, "last_batch_iteration")
