@@ -66,6 +66,11 @@ def test_getting_started_runs_from_top_to_bottom(tmp_path):
         assert done.returncode == 0 and "96" in done.stdout, done
 
 
+def test_running_the_script_again_runs_from_top_to_bottom(tmp_path):
+    sources = [*blocks("docs/restarts.md", "python"), "step = scheduler.last_epoch"]
+    assert run(1, _execute, tmp_path, sources) == [30]
+
+
 def test_the_loop_of_the_data_page_runs(tmp_path):
     (tmp_path / "run.yaml").write_text(blocks("README.md", "yaml")[0])
     given = (
