@@ -204,6 +204,29 @@ def test_a_rollback_in_the_same_process_is_exact(url, setup):
     run(3, _roll_back, url, setup)
 
 
+def _accumulate(url, stop):
+    """Windows of two passes. Only the first of each uses the spare layer."""
+    torch.manual_seed(0)
+    model = _wrap(Model("find unused"), "find unused")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}, background=False) as checkpointer:
+        for step in range(checkpointer.resume(), stop):
+            batch = torch.randn(4, 7, generator=torch.Generator().manual_seed(10 * step + rank()))
+            with nullcontext() if step % 2 else model.no_sync():
+                model(batch, with_spare=not step % 2).square().mean().backward()
+            if step % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        checkpointer.save(stop)
+    return model.state_dict()
+
+
+def test_a_window_of_no_sync_keeps_its_buffers_and_what_it_has_used(url):
+    expected = run(2, _accumulate, url / "whole", 4)
+    run(2, _accumulate, url / "cut", 3)
+    assert_same(run(2, _accumulate, url / "cut", 4), expected)
+
+
 REDUCERS = ("get_backward_stats", "_push_all_rebuilt_params", "_remove_autograd_hooks")
 
 
