@@ -252,8 +252,7 @@ class _Restart:
             if self.hook is None or not getattr(wrapper, "_comm_hooks", True):
                 return
             tree, self.hook = self.hook, None
-            with torch.inference_mode(False):  # The hook could not change what is made in that mode.
-                lost = hook_state.restore(wrapper._comm_hooks[0][1], tree, wrapper.device)
+            lost = hook_state.restore(wrapper._comm_hooks[0][1], tree, wrapper.device)
             if lost:
                 raise NotImplementedError(
                     f"some of it is too large or is no plain data ({listed(lost)}), and comes back only if it is "
@@ -286,6 +285,7 @@ class _Restart:
 _restarts: WeakKeyDictionary[nn.Module, _Restart] = WeakKeyDictionary()
 
 
+@torch.inference_mode(False)  # Training could not change the buckets and tensors that are made in that mode.
 def _restart(wrapper: Any, memory: Memory) -> None:
     if wrapper in _restarts:
         _restarts[wrapper].stop_watching()

@@ -96,6 +96,7 @@ def _train(url, stop, setup):
     [
         (1, "homemade"),
         (1, "resume in inference mode"),
+        (3, "ddp, resumed in inference mode"),
         (2, "homemade under fsdp2"),
         (2, "fsdp1 after an evaluation"),
         (2, "ddp with drifting parameters"),
