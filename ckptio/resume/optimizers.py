@@ -2,19 +2,15 @@
 
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
-from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ckptio.errors import CorruptError, StateMismatchError, listed
 from ckptio.format import records
 from ckptio.format.names import escape
-from ckptio.format.records import Copy
-from ckptio.format.values import Tag, leaf_tag, members
 from ckptio.log import log
 from ckptio.resume import moments, objects
 from ckptio.resume.deferral import offer_for_later
@@ -22,9 +18,10 @@ from ckptio.resume.holdings import parameters_of
 from ckptio.resume.modules import Named, as_it_is, shape_of
 from ckptio.resume.optimizer_code import has_torchs_layout, is_converted, loads_itself, sets_its_state, uncast
 from ckptio.resume.optimizer_code import is_torchs as is_torchs
+from ckptio.resume.parameter_state import ParameterState, fresh_beside
 from ckptio.resume.saved import Saved, Variants
 from ckptio.tensors.flatten import Flat, Inline, OfObject, is_dense
-from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, local_shard, replicated
+from ckptio.tensors.shards import as_leaf, is_dtensor, local_shard, replicated
 
 # How a step is computed is the choice of the machine that resumes.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
@@ -38,8 +35,6 @@ _CONVERTED = "ckptio.converted"
 """The keys of a parameter's state that the optimizer's own `state_dict` gave in another form."""
 _SPREAD = "ckptio.placements"
 """By parameter and key: the placements of DTensors that are not spread as their parameter is."""
-_ALWAYS_LIKE_THE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
-"""In torch's own optimizers."""
 
 
 def local(optimizer: Optimizer) -> Optimizer:
@@ -200,20 +195,24 @@ class OptimizerState:
         ]
         trees = saved.merge(rest, self.name, None, saved.settle)
         states = trees.pop("state")
-        extra = saved.decode(trees, self.name, _fresh(saved, next(iter(self._parameters), None)))
+        extra = saved.decode(trees, self.name, fresh_beside(saved, next(iter(self._parameters), None)))
         spreads = extra()[_SPREAD] if _SPREAD in trees else {}
-        planned = {
-            parameter: self._plan_state(saved, parameter, group, states, spreads)
-            for group in self._optimizer.param_groups
-            for parameter in group["params"]
-            if any(named.key in states and not named.absent for named in self._named[id(parameter)])
-        }
+        custom = loads_itself(self._optimizer)
+        planned = {}
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                held = [n for n in self._named[id(parameter)] if n.key in states and not n.absent]
+                if held:
+                    # Code of its own may reset the live tensors before it takes the saved ones.
+                    live = {} if custom else self._optimizer.state.get(parameter, {})
+                    planned[parameter] = ParameterState(saved, self._optimizer, group, parameter, live)
+                for named in held:
+                    prefix = f"{self.name}/state/{escape(named.key)}"
+                    planned[parameter].plan(named, prefix, states[named.key], spreads.get(named.key, {}))
         # In the saved order, in which an optimizer may add up its state.
         order = {key: at for at, key in enumerate(states)}
         parameters = sorted(planned, key=lambda parameter: order.get(self._named[id(parameter)][0].key, 0))
-        return lambda: self._apply(
-            groups, {p: {key: get() for key, get in planned[p].items()} for p in parameters}, extra()
-        )
+        return lambda: self._apply(groups, {p: planned[p].values() for p in parameters}, extra())
 
     def _own_variant(self, saved: Saved) -> Variants:
         """This rank's tree alone, if it has all that the rank needs: the others' may lie in every manifest."""
@@ -275,110 +274,6 @@ class OptimizerState:
         saved.group_order[id(self._outer)] = order
         return found
 
-    def _plan_state(
-        self,
-        saved: Saved,
-        parameter: Tensor,
-        group: dict[str, Any],
-        states: dict[str, Any],
-        spreads: dict[str, dict[Any, Any]],
-    ) -> dict[Any, Callable[[], Any]]:
-        """What gives each value of one parameter's state, once its tensors are filled."""
-        planned: dict[Any, Callable[[], Any]] = {}
-        tensors: dict[Any, Tensor] = {}
-        for named in self._named[id(parameter)]:
-            if named.absent or named.key not in states:
-                continue
-            prefix = f"{self.name}/state/{escape(named.key)}"
-            for name, key, tree in members(states[named.key], prefix) or ():
-                key = saved.decode(key, prefix, lambda name, tag: None)()
-                tag = leaf_tag(tree)
-                if tag is None or tag == "ndarray":
-                    planned[key] = saved.decode(tree, name, partial(self._plan_nested, saved, parameter))
-                    continue
-                spread = spreads.get(named.key, {}).get(key)
-                tensor = self._plan_spread(saved, name, parameter, spread) if spread else None
-                if tensor is None:
-                    tensor = self._plan_tensor(
-                        saved, name, tag, parameter, group, named, key, tensors.get(key)
-                    )
-                tensors[key] = tensor
-                planned[key] = lambda tensor=tensor: tensor  # type: ignore[misc]
-        return planned
-
-    def _plan_nested(self, saved: Saved, parameter: Tensor, name: str, tag: str) -> Any:
-        """A tensor in a list or a dict of a parameter's state. One that is like a DTensor is spread as that is."""
-        copy = saved.copy(name)
-        like = tag != "ndarray" and is_dtensor(parameter) and copy.shape == parameter.shape
-        if not like or self._keeps_local(parameter, copy):
-            return _fresh(saved, parameter)(name, tag)
-        tensor = moments.allocate(parameter, None, copy.shape, saved.dtype(copy), True, parameter.device)
-        saved.fill(name, as_leaf(tensor))
-        return tensor
-
-    def _plan_spread(
-        self, saved: Saved, name: str, parameter: Tensor, spread: dict[str, Any]
-    ) -> Tensor | None:
-        """A DTensor with the saved placements. On another mesh, it is for the parameter's to tell them."""
-        tensor = moments.allocate_spread(parameter, spread, saved.dtype(saved.copy(name)))
-        if moments.is_unreduced(spread):
-            if tensor is None:
-                raise saved.no_value(name)
-            saved.fill(name, local_shard(tensor))
-        elif tensor is not None:
-            saved.fill(name, as_leaf(tensor))
-        return tensor
-
-    def _plan_tensor(
-        self,
-        saved: Saved,
-        name: str,
-        tag: str,
-        parameter: Tensor,
-        group: dict[str, Any],
-        named: Named,
-        key: Any,
-        tensor: Tensor | None,
-    ) -> Tensor:
-        """The tensor that gets the stored one. An earlier part of a flat parameter may have made it already."""
-        copy, optimizer = saved.copy(name), self._optimizer
-        beside = tag == "cuda" if key != "step" else group.get("capturable") or group.get("fused")
-        device = parameter.device if beside or copy.shape else torch.device("cpu")
-        live = None if self._loads_itself else optimizer.state.get(parameter, {}).get(key)
-        model, shape = parameter, named.shape
-        if self._keeps_local(parameter, copy):
-            model = local_shard(parameter)
-            shape = tuple(model.shape)
-        like = key != "step" and copy.shape == shape and not is_lazy(parameter)
-        if is_torchs(type(optimizer)):
-            if key in _ALWAYS_LIKE_THE_PARAMETER and not like and not _is_resized(saved, named, copy):
-                saved.problems.append(f"{name!r} has the shape {shape} here and {copy.shape} there")
-                return parameter
-            # A fused kernel needs the strides that the parameter has now.
-            as_saved = isinstance(tag, Tag) and not (like and group.get("fused"))
-        else:
-            as_saved = saved.records_layout or not like
-        if as_saved and named.view is as_it_is and not is_dtensor(model):
-            if type(live) is Tensor and live.device == device and not _shares_memory(live, model):
-                return cast(Tensor, saved.reuse(name, copy, tag, live))
-            return cast(Tensor, saved.fresh(name, copy, tag, device))
-        if tensor is None:
-            tensor = moments.allocate(model, live, copy.shape, saved.dtype(copy), like, device)
-        target = named.view(tensor) if like else tensor
-        saved.fill(name, target if isinstance(target, Sharded) else as_leaf(target))
-        return tensor
-
-    @cached_property
-    def _loads_itself(self) -> bool:
-        return loads_itself(self._optimizer)
-
-    def _keeps_local(self, parameter: Any, copy: Copy) -> bool:
-        """Whether the state of a DTensor was a plain tensor, as an optimizer makes from the local shard."""
-        if not is_dtensor(parameter) or is_torchs(type(self._optimizer)):
-            return False
-        by_rank = 0 < len(copy.ranks) < parameter.device_mesh.size()
-        return bool(by_rank or copy.shape == local_shard(parameter).shape != parameter.shape)
-
     def _apply(
         self, settings: list[dict[str, Any]], state: dict[Tensor, dict[Any, Any]], extra: dict[str, Any]
     ) -> None:
@@ -389,7 +284,7 @@ class OptimizerState:
             groups.append({**stored, **kept, "params": list(range(at, at + len(group["params"])))})
             at += len(group["params"])
         # torch's own loading casts the state to the parameters' dtypes, so it sees it only if other code must.
-        shown = self._loads_itself or sets_its_state(optimizer)
+        shown = loads_itself(optimizer) or sets_its_state(optimizer)
         positions = {parameter: at for at, parameter in enumerate(self._parameters)}
         by_position = {positions[p]: dict(values) for p, values in state.items()} if shown else {}
         by_position |= extra.pop(_LOOSE, {})
@@ -433,23 +328,6 @@ def _keep_tensors(before: list[dict[str, Any]], groups: list[dict[str, Any]]) ->
             # Groups may share one tensor here, and have differed when they were saved.
             value = value.to(tensor.device)
             group[key] = tensor if tensor.dtype == value.dtype and torch.equal(tensor, value) else value
-
-
-def _is_resized(saved: Saved, named: Named, moment: Copy) -> bool:
-    """Whether this load gives a parameter the shape of a moment, as it does to a lazy one, or else fails."""
-    name = f"{named.entry}/{escape(named.key)}"
-    loaded = name in saved.claimed and name in saved.checkpoint.tensors
-    return loaded and saved.checkpoint.copies(name)[0].shape == moment.shape
-
-
-def _shares_memory(tensor: Tensor, parameter: Tensor) -> bool:
-    return not is_lazy(parameter) and tensor.data_ptr() == parameter.data_ptr()
-
-
-def _fresh(saved: Saved, parameter: Tensor | None) -> Callable[[str, str], Any]:
-    """Makes new tensors. Those that were on a GPU go to the parameter's, which need not be the current one."""
-    device = parameter.device if parameter is not None and parameter.is_cuda else None
-    return lambda name, tag: saved.fresh(name, saved.copy(name), tag, device if tag == "cuda" else None)
 
 
 def _settings_at(groups: list[dict[str, Any]], at: int) -> dict[str, Any]:

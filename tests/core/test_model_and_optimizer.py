@@ -13,6 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ckptio
+from tests.core.restarts import resume, save
 from tests.core.training import Net, assert_same, data_files, rank
 from tests.support.ranks import run
 
@@ -144,16 +145,6 @@ def test_each_save_holds_the_rate_of_its_own_step(url):
     for step in (1, 2):
         groups = ckptio.load(url, step=step)["optimizer"]["param_groups"]
         assert sorted(group["lr"] for group in groups) == run(1, _train, None, step)[0]["rates"]
-
-
-def save(url, state):
-    with ckptio.Checkpointer(url, state, background=False) as checkpointer:
-        checkpointer.save(1)
-
-
-def resume(url, state, **options):
-    with ckptio.Checkpointer(url, state, background=False) as checkpointer:
-        return checkpointer.resume(**options)
 
 
 def test_tied_weights_are_stored_once_and_come_back_tied(url):

@@ -57,7 +57,7 @@ class SharedCount(Plain):
 
     def update(self, gradient, state):
         first = next(iter(self.state.values()))
-        state["count"] = first.get("count", torch.zeros(1))
+        state.setdefault("count", first.get("count", torch.zeros(1)))
         return gradient / state["count"].add_(1)
 
 
