@@ -239,7 +239,7 @@ class ModuleState:
         if not (handed or self._self_loading or any(module_code.has_load_hooks(m) for _, m in self._modules)):
             return lambda: None
         metadata = self._metadata_to_load(saved, tree)
-        check = watch_unsaved(saved, self.name, handed, self._values_now)
+        check = watch_unsaved(saved, self.name, self.values | handed, self._values_now)
         return lambda: self._load(saved, result(), metadata, check)
 
     def _template(self, key: str) -> Any:

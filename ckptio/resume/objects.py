@@ -16,7 +16,7 @@ from ckptio.resume import randomness
 from ckptio.resume.holdings import held, is_data_source, weights_of
 from ckptio.resume.saved import Saved, tensor_names
 from ckptio.tensors.flatten import Targets
-from ckptio.tensors.shards import is_dtensor
+from ckptio.tensors.shards import Leaf, is_dtensor
 from ckptio.tensors.stream import Stream
 
 # The lists in which torch's schedulers keep one value for each parameter group.
@@ -124,24 +124,26 @@ def _must_ask_first(saved: Saved, name: str, value: Any) -> bool:
 def watch_unsaved(saved: Saved, name: str, live: Any, get: Callable[[], Any]) -> Callable[[], None]:
     """Returns a check for after the load: a live tensor that the checkpoint lacks must be gone, or be set."""
 
-    def unsaved(state: Any) -> dict[str, Tensor]:
-        targets = Targets()
-        targets.encode(state, name)
-        return {
-            key: leaf
-            for key, leaf in zip(targets.names, targets.leaves, strict=True)
-            if key not in saved.checkpoint.tensors and isinstance(leaf, Tensor) and leaf.numel()
-        }
-
-    before = {key: (tensor, _writes(tensor), digest(tensor)) for key, tensor in unsaved(live).items()}
+    leaves, stored = _leaves(live, name), saved.checkpoint.tensors
+    unsaved = {
+        key: (leaf, _writes(leaf), digest(leaf))
+        for key, leaf in leaves.items()
+        if key not in stored and isinstance(leaf, Tensor) and leaf.numel()
+    }
 
     def check() -> None:
-        after = unsaved(get()) if before else {}
-        left = [
-            key
-            for key, (tensor, writes, bits) in before.items()
-            if key in after and _writes(tensor) == writes and digest(after[key]) == bits
-        ]
+        if not unsaved:
+            return
+        after = _leaves(get(), name)
+        has_old_names = any(key.startswith(f"{name}/") and key not in leaves for key in stored)
+        left = []
+        for key, (tensor, writes, bits) in unsaved.items():
+            now = after.get(key)
+            # It may have been set to the value that it had, from an old name or a constant. But a load of
+            # `{**own, **saved}` writes to it as well.
+            was_set = _writes(tensor) != writes and (has_old_names or _is_constant(tensor))
+            if isinstance(now, Tensor) and digest(now) == bits and not was_set:
+                left.append(key)
         if left:
             raise StateMismatchError(
                 f"{saved.checkpoint} lacks {listed(map(repr, left))}, which the load_state_dict of {name!r} left "
@@ -156,8 +158,17 @@ def digest(tensor: Tensor) -> object:
     return tensor.dtype, tensor.shape, Stream([tensor]).digest()
 
 
+def _leaves(state: Any, name: str) -> dict[str, Leaf]:
+    targets = Targets()
+    targets.encode(state, name)
+    return dict(zip(targets.names, targets.leaves, strict=True))
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    return bool((tensor == tensor[(0,) * tensor.ndim]).all())
+
+
 def _writes(tensor: Tensor) -> int | None:
-    """Tells a tensor that was set to the value that it had from one that was passed over."""
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 

@@ -174,7 +174,30 @@ class Shadow:
         self.weights.update(state)
 
 
-@pytest.mark.parametrize("wrap", [Lenient, _in_a_closure, Shadow])
+class Merging:
+    def __init__(self, model):
+        self.model, self.state_dict = model, model.state_dict
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict({**self.model.state_dict(), **state})
+
+
+class Upgrading(Merging):
+    def load_state_dict(self, state):
+        self.model.load_state_dict(
+            {"bias": torch.zeros(2), "weight": state.get("kernel", state.get("weight"))}
+        )
+
+
+@pytest.mark.parametrize("key", ["kernel", "weight"])
+def test_an_object_may_set_what_is_new_to_the_value_that_it_has(url, key):
+    model = nn.Linear(2, 2)
+    nn.init.zeros_(model.bias)
+    save(url, {"model": Logged(lambda: {key: model.weight.detach()})})
+    assert resume(url, {"model": Upgrading(model)}) == 1
+
+
+@pytest.mark.parametrize("wrap", [Lenient, _in_a_closure, Shadow, Merging])
 def test_a_tensor_that_a_lenient_load_leaves_as_it_was_is_refused(url, wrap):
     save(url, {"model": wrap(network())})
     assert resume(url, {"model": wrap(network())}) == 1

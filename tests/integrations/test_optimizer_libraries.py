@@ -108,6 +108,7 @@ def outcomes(tmp_path_factory):
 @pytest.mark.parametrize("name", sorted(setups().keys() - HOLD_OBJECTS))
 def test_ckptio_is_exact_where_torch_is(outcomes, name):
     outcome = outcomes[name]
+    assert outcome.torch == "exact" or name not in OTHERS
     assert outcome.saving == "exact"
     assert outcome.ckptio == "exact" or (
         outcome.torch != "exact" and outcome.ckptio in ("differs", outcome.torch)
