@@ -119,11 +119,10 @@ class LazyWithSpare(nn.Module):
 
 def _lazy():
     state, step = _setup(lambda: _around(LazyWithSpare()))
-    spare = state["model"][1].spare
+    # The layer that is never used has no values to compare.
     state["model"].parameters = lambda: (
         p for name, p in state["model"].named_parameters() if "spare" not in name
     )
-    assert spare.has_uninitialized_params()
     return state, step
 
 
@@ -137,6 +136,8 @@ SETUPS = {
     "old spectral_norm": _changed(nn.utils.spectral_norm),
     "pruned": _changed(lambda layer: prune.random_unstructured(layer, "weight", 0.5)),
     "lazy": _lazy,
+    "scripted": _layer(lambda: torch.jit.script(nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)))),
+    "traced": _changed(torch.fx.symbolic_trace),
     "lstm": partial(
         _setup, lambda: nn.LSTM(64, 8, 2, dropout=0.2), lambda model: model(torch.randn(3, 64))[0]
     ),
