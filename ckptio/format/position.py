@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from ckptio.errors import CheckpointError, CorruptError
 
-VERSION = 1
+VERSION = 2
 
 Kind = Literal["map", "distributed", "streaming", "stateful", "replayed"]
 """Map-style with any sampler or with a `DistributedSampler`; mosaicml-streaming; other iterables, with and
@@ -42,10 +42,12 @@ class Worker(Struct):
     """How many of those came after `random` and `state` were taken."""
     ended: bool = False
     checks: tuple[int, ...] = ()
-    """Digests of its batches 1, 2, 4, 8 and so on, where the pass has to be replayed."""
+    """Version 1's `digests`, of integers and text alone."""
+    digests: dict[int, int] = field(default_factory=dict)
+    """Those of its batches 1, 2, 4, 8 and so on, where the pass may have to be replayed."""
     random: dict[str, Any] = field(default_factory=dict)
     state: Any = None
-    """Under "attributes", "dataset" and "iterator": what its copies of those objects hold."""
+    """What its copies of the user's objects hold: "attributes", "dataset", "iterator", "values", "epoch"."""
 
 
 class Sampler(Struct):
@@ -60,9 +62,16 @@ class Sampler(Struct):
     """As the pass began, like `state`."""
     state: Any = None
     latest: Any = None
-    """Its `state_dict` after the last batch."""
+    """Its `state_dict` at the save."""
     generators: Any = None
     """Its own generators at the save."""
+    changes: Any = None
+    """Its attributes at the save, where they differ from `attributes`."""
+    ahead: int = 0
+    """Items that it had yielded beyond `taken`, for batches that were being prefetched."""
+    ahead_items: list[Any] | None = None
+    """Those items, if they are plain data."""
+    ahead_drained: bool = False
 
 
 class Position(Struct):
@@ -90,12 +99,16 @@ class Position(Struct):
     seeded: bool = False
     """Whether this pass drew `seed`. Persistent workers keep that of an earlier one."""
     draws: dict[str, Any] = field(default_factory=dict)
-    """The generators that this pass has drawn from, as they were before: by "iter", "begin", "first"
-    and "later"."""
+    """The generators that this pass has drawn from, as they were before: by "iter", "begin" and "first".
+    "jumps" says where its later draws began; version 1 has "later" instead."""
     epochs: dict[str, int] = field(default_factory=dict)
     """What `set_epoch` had given the sampler and the dataset."""
     attributes: Any = None
     """What the dataset and the collate function hold in the training process."""
+    changes: Any = None
+    """The same at the save, where `attributes` are those of an earlier moment."""
+    subsets: int | None = None
+    """A digest of the indices that select the dataset's samples, as the pass began."""
     sampler: Sampler = field(default_factory=Sampler)
     workers: list[Worker] = field(default_factory=list)
 

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ckptio.resume import randomness
-from ckptio.resume.data.attributes import is_stateful
 from ckptio.resume.data.fitting import consulted
+from ckptio.resume.data.reach import is_stateful
 from ckptio.resume.loader import Resumable
 from ckptio.resume.portable import Place, Portable
 
@@ -27,6 +27,17 @@ class _Batches(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.batches)
+
+
+class _OwnIterator(_Batches):
+    """For an iterable that is its own iterator, and is therefore loaded after `iter` and not before."""
+
+    def __iter__(self) -> Iterator[Any]:
+        self._iterator = iter(self.batches)
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._iterator)
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -57,7 +68,8 @@ class Loader:
         plain = source
         if not isinstance(source, DataLoader):
             # With its own generator, this loader draws nothing from the run's.
-            plain = DataLoader(_Batches(source), None, collate_fn=_as_it_is, generator=torch.Generator())
+            batches = _OwnIterator(source) if hasattr(source, "__next__") else _Batches(source)
+            plain = DataLoader(batches, None, collate_fn=_as_it_is, generator=torch.Generator())
         resumable = Resumable(plain, after_break="restart")
         resumable.attach(place)
         self.source, self._resumable, self._place, self.ahead = source, resumable, place, ahead
@@ -101,6 +113,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if self.idle:
             return iter(())
+        self._resumable.keep_position()
         if not self.midway:
             self.end_pass()
             self._batches = iter(self._resumable)

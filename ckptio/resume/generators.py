@@ -3,12 +3,12 @@
 A state is plain data that compares with `==` and is never changed in place.
 """
 
-import _random
 import ctypes
 import random
 import struct
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,10 @@ def _tensor_bytes(state: torch.Tensor) -> bytes:
 def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return _tensor_bytes(generator.get_state())
-    if isinstance(generator, random.Random):
+    if isinstance(generator, random.Random) or generator is random:
         _, words, gauss = generator.getstate()
         return _TWISTER.pack(*words), gauss
-    if isinstance(generator, np.random.RandomState):
+    if isinstance(generator, np.random.RandomState) or generator is np.random:
         return _freeze(generator.get_state(legacy=False))
     return _freeze(generator.bit_generator.state)
 
@@ -73,9 +73,9 @@ def _checked(state: Any) -> Any:
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(as_tensor(state))
-    elif isinstance(generator, random.Random):
+    elif isinstance(generator, random.Random) or generator is random:
         generator.setstate((3, _TWISTER.unpack(state[0]), state[1]))
-    elif isinstance(generator, np.random.RandomState):
+    elif isinstance(generator, np.random.RandomState) or generator is np.random:
         generator.set_state(_checked(_thaw(state)))
     else:
         generator.bit_generator.state = _checked(_thaw(state))
@@ -136,7 +136,7 @@ class _Python(_Global):
 
     def __init__(self, generator: Any) -> None:
         super().__init__(generator)
-        self._fields = _fields(generator, _random.Random)
+        self._fields = _fields(generator, random.Random.__mro__[1])
         self._seen = b""
         self._state: Any = None
 
@@ -160,7 +160,7 @@ class _NumPy(_Global):
 
     def __init__(self, generator: Any) -> None:
         super().__init__(generator)
-        self._bits = generator._bit_generator
+        self._bits = np.random.get_bit_generator()
         twister = type(self._bits) is np.random.MT19937
         self._words = _memory(self._bits.ctypes.state_address, _TWISTER.size) if twister else None
         self._fields = _fields(generator, np.random.RandomState)
@@ -168,7 +168,7 @@ class _NumPy(_Global):
         self._state: dict[str, Any] = {}
 
     def get(self) -> Any:
-        if self._words is None or self.generator._bit_generator is not self._bits:
+        if self._words is None or np.random.get_bit_generator() is not self._bits:
             return super().get()
         fields, raw = self._fields.raw, self._words.raw
         if fields != self._seen:
@@ -235,14 +235,23 @@ class _Torch(_Global):
 
 
 def _fastest(direct: type[_Global], generator: Any) -> _Global:
-    if sys.implementation.name == "cpython" and (fast := direct(generator)).get() == get_state(generator):
-        return fast
+    with suppress(AttributeError, TypeError, ValueError):  # A private name is gone, or means something else.
+        if sys.implementation.name == "cpython" and kind_of(generator):
+            fast = direct(generator)
+            if fast.get() == get_state(generator):
+                return fast
     return _Global(generator)
 
 
+def new_twister() -> _Global:
+    """A generator of Python's kind that is as quick to read and to set as the global one."""
+    return _fastest(_Python, random.Random(0))
+
+
+# A module has the methods of its generator, and can stand in for it.
 _GLOBALS = {
-    "python": _fastest(_Python, random.random.__self__),  # type: ignore[attr-defined]
-    "numpy": _fastest(_NumPy, np.random.random.__self__),  # type: ignore[attr-defined]
+    "python": _fastest(_Python, getattr(random.getstate, "__self__", random)),
+    "numpy": _fastest(_NumPy, getattr(np.random.get_state, "__self__", np.random)),
     "torch": _fastest(_Torch, torch.default_generator),
 }
 _get_python, _get_numpy, _get_torch = (known.get for known in _GLOBALS.values())

@@ -23,7 +23,7 @@ _waiting: dict[str, Any] = {}  # What has been queued until CUDA starts.
 def _used() -> list[int]:
     """The GPUs that hold memory, the current one first. A script may use one without making it current."""
     current = torch.cuda.current_device()
-    with suppress(RuntimeError):  # An allocator that the user has plugged in keeps no statistics.
+    with suppress(RuntimeError, KeyError):  # An allocator that the user has plugged in keeps no statistics.
         return [
             device
             for device in dict.fromkeys([current, *range(len(torch.cuda.default_generators))])
@@ -70,7 +70,12 @@ def set_states(states: Mapping[str, Any]) -> None:
     # torch runs queued seeds after all other queued calls, so a queued `set_rng_state` would lose to the
     # `manual_seed` at the top of the script. Queued as the newest seed, this runs last.
     _waiting = {key: states[key] for key in (OWN, ALL) if key in states}
-    torch.cuda._lazy_call(give, seed_all=True)
+    try:
+        torch.cuda._lazy_call(give, seed_all=True)
+    except (AttributeError, TypeError):  # Without torch's private queue, CUDA has to start now.
+        if torch.cuda.is_available():
+            torch.cuda.init()
+            give()
 
 
 def seed(number: int) -> None:

@@ -1,12 +1,10 @@
 """`resumable`: a data loader that continues, after a restart, with its next batch."""
 
-import copy
-import inspect
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 import torch
@@ -16,16 +14,16 @@ from ckptio.errors import CheckpointError, ConfigError
 from ckptio.format.position import Position, to_stored
 from ckptio.log import log
 from ckptio.resume import randomness, updates
+from ckptio.resume.data import callers, subclasses
+from ckptio.resume.data.callers import Caller
 from ckptio.resume.data.feed import Feed
-from ckptio.resume.data.fitting import feed_for, fit
+from ckptio.resume.data.fitting import fit
 from ckptio.resume.data.passes import Pass
 from ckptio.resume.portable import Place, Portable
 
 T = TypeVar("T")
 AfterBreak = Literal["auto", "continue", "restart"]
 
-_EVALUATION = re.compile(r"(?<![a-z])(eval|val(id[a-z]*|s)?(?![a-z])|test|dev(?![a-z]))", re.IGNORECASE)
-_KNOWN_ITER = ("torch.", "torchdata.", "streaming.")
 _ALONE = Place("loader", 0, 1, "")
 
 _wrappers: "weakref.WeakSet[Resumable[Any]]" = weakref.WeakSet()
@@ -41,11 +39,24 @@ def resumable(loader: "DataLoader[T] | Resumable[T]", *, after_break: AfterBreak
     return loader if isinstance(loader, Resumable) else Resumable(loader, after_break=after_break)
 
 
-def _opened_on_demand(frame: FrameType | None) -> bool:
-    """Whether a pass is opened by a generator such as `cycle`, and so perhaps in the middle of a step."""
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(("tqdm.", "rich.")):
-        frame = frame.f_back
-    return frame is not None and bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+@dataclass
+class _Restored:
+    """A restored position that training has not yet gone on from.
+
+    On its way back to its loop, a restarted script may look at the loader, to print a sample, say. The saved
+    run did that long before its checkpoint, so such a look is taken back.
+    """
+
+    at: Position
+    updates: int
+    stack: callers.Stack
+    """Where the script restored it."""
+    look: Caller | None = None
+    """Who opened the pass that may yet turn out to be a look."""
+    random: dict[str, Any] | None = None
+    """What taking that pass back sets the global generators to."""
+    certain: bool = False
+    """Whether that pass is known to be a look."""
 
 
 class Resumable(Portable, Generic[T]):
@@ -68,6 +79,7 @@ class Resumable(Portable, Generic[T]):
         self._at = self._feed.between(0)  # Counts only while there is no `_pass`.
         self._pass: Pass | None = None  # The latest pass, until it has finished.
         self._restores = 0
+        self._restored: _Restored | None = None
         updates.watch()
         _wrappers.add(self)
 
@@ -84,69 +96,157 @@ class Resumable(Portable, Generic[T]):
     def epoch(self) -> int:
         """The epoch in progress, or else the one that begins next."""
         latest = self._pass
+        if restored := self._only_looked_at():
+            return restored.at.epoch
         if latest is None:
             return self._at.epoch
         return latest.at.epoch + (not self._continues(latest) and self._trained(latest))
 
     def __iter__(self) -> Iterator[T]:
-        outer = self._pass if self._pass and self._pass.running and self._pass.stepped else None
+        caller = Caller(sys._getframe(1))
+        if subclasses.has_own_iter(self.loader):
+            return subclasses.iterate(self.loader, partial(self._open, caller))
+        return self._open(caller)
+
+    def _open(self, caller: Caller) -> "_Batches[T]":
+        latest = self._pass
+        evaluates = not torch.is_grad_enabled() and (latest.at if latest else self._at).trains
+        is_aside = caller.peeks or evaluates
+        outer = latest if latest and latest.running and (latest.stepped or is_aside) else None
+        if latest and (restored := self._untouched()):
+            if restored.certain or (outer is None and self._was_a_look(restored, caller)):
+                self._take_back(restored)
+                outer = None
+            else:
+                self._restored = None
+        restored = self._untouched()
+        if restored and is_aside and self._is_look(restored, caller):
+            return self._open_look(restored, caller)
+        before = randomness.get_all() if restored else None
         continuing = self._pass is None and self._at.open
-        batches = _Batches(self, self._begin(), outer)
+        as_saved = continuing and not caller.on_demand
+        batches = _Batches(self, self._begin(as_saved), outer, caller, resumed=restored is not None)
         # The restarted script has run its way back to this loop, drawing numbers that the saved run drew
         # before its checkpoint: an evaluation at the top of the epoch, say.
-        if (
-            continuing
-            and (restored := randomness.take_restored())
-            and not _opened_on_demand(sys._getframe(1))
-        ):
-            randomness.set_all(restored)
-        if type(self.loader).__iter__.__module__.startswith(_KNOWN_ITER):
-            return batches
-        return _through_subclass(self.loader, batches)
+        if continuing and (random := randomness.take_restored()) and as_saved:
+            randomness.set_all(random)
+        if restored and self._is_look(restored, caller):
+            restored.look, restored.random = caller, randomness.get_all() if continuing else before
+        else:
+            self._restored = None
+        return batches
 
-    def _begin(self) -> Pass:
+    def _untouched(self) -> _Restored | None:
+        if self._restored and self._restored.updates != updates.count():
+            self._restored = None
+        return self._restored
+
+    def _is_look(self, restored: _Restored, caller: Caller) -> bool:
+        """Whether the uninterrupted run, past its checkpoint, would not have made this pass just to look."""
+        at = restored.at
+        if at.open and (at.trains or self._after_break != "continue"):
+            return True
+        return (at.open or at.epoch > 0) and not callers.repeats(caller.stack, restored.stack)
+
+    def _was_a_look(self, restored: _Restored, caller: Caller) -> bool:
+        """A loop that trained nothing was still the real one if it comes round again, having been cut short."""
+        elsewhere = restored.look is not None and restored.look.stack != caller.stack
+        return elsewhere or self._never_cut_short(restored.at)
+
+    def _never_cut_short(self, at: Position) -> bool:
+        return at.trains and not at.restarts and self._after_break == "auto"
+
+    def _only_looked_at(self) -> _Restored | None:
+        restored, latest = self._untouched(), self._pass
+        if (
+            restored
+            and latest
+            and (restored.certain or (self._never_cut_short(restored.at) and not latest.running))
+        ):
+            return restored
+        return None
+
+    def _open_look(self, restored: _Restored, caller: Caller) -> "_Batches[T]":
+        """A peek shows the next batch. An evaluation gets a whole epoch."""
+        restored.look, restored.certain = caller, True
+        restored.random = randomness.get_all() if caller.peeks else None
+        return _Batches(self, self._begin() if caller.peeks else self._begin_afresh(restored), None, caller)
+
+    def _begin_afresh(self, restored: _Restored) -> Pass:
+        self._go_to(restored.at)
+        self._at = self._feed.between(restored.at.epoch)
+        return self._begin()
+
+    def _take_back(self, restored: _Restored) -> None:
+        if restored.random:
+            randomness.set_all(restored.random)
+        random = randomness.get_all()
+        self._go_to(restored.at)
+        randomness.set_all(random)
+        restored.look, restored.random, restored.certain = None, None, False
+
+    def _go_to(self, at: Position) -> None:
+        if self._pass is not None:
+            self._feed.stop(self._pass)
+        self._feed.stop_workers()
+        self._feed.restore(at)
+        self._at, self._pass = at, None
+
+    def _begin(self, as_saved: bool = False) -> Pass:
         latest = self._pass
         if latest is not None:
-            # As with any loader, a new loop begins at the beginning.
-            self._at = latest.snapshot() if self._after_break == "continue" else self._abandoned(latest)
-            if self._at.open or self._feed.one_at_a_time:
+            continues = self._after_break == "continue"
+            if continues or self._feed.one_at_a_time:
                 self._feed.stop(latest)
+            # As with any loader, a new loop begins at the beginning.
+            self._at = latest.snapshot() if continues else self._abandoned(latest)
             self._pass = None
-        self._pass = self._feed.start(self._at, self._place.name)
+        self._pass = self._feed.start(self._at, self._place.name, as_saved=as_saved)
         return self._pass
 
     def _trained(self, latest: Pass) -> bool:
-        return latest.stepped and latest.at.batches > 0
+        return latest.at.batches > 0 and (latest.stepped or (latest.continued and latest.at.trains))
 
     def _abandoned(self, latest: Pass) -> Position:
         """The position after a pass that will not be continued. Only training uses up an epoch."""
-        if not self._trained(latest):
-            return self._feed.between(latest.at.epoch, latest.at, latest.before)
-        at = self._feed.between(latest.at.epoch + 1, latest.at, latest.carried())
-        at.trains = at.restarts = True
+        trained = self._trained(latest)
+        at = self._feed.between(latest.at.epoch + trained, latest)
+        if trained:
+            at.trains = at.restarts = True
         return at
 
     def _continues(self, latest: Pass) -> bool:
         """Whether a restart would take up this unfinished pass, or begin another."""
+        if self._after_break == "continue":
+            return True
         others = [w for w in _wrappers if w is not self and w._place.job == self._place.job]
         another_trains = any(w._at.trains or (w._pass and w._pass.stepped) for w in others)
         if latest.running:
             # An evaluation's iterator may simply not have been dropped.
-            return latest.with_gradients or not another_trains or self._after_break == "continue"
-        if self._after_break != "auto":
-            return self._after_break == "continue"
+            return latest.with_gradients or not (another_trains or latest.at.trains)
+        if self._after_break == "restart" or latest.peeks or not latest.with_gradients:
+            return False
         if latest.stepped or latest.at.trains:
             return not latest.at.restarts
-        nested = any(w._pass and w._pass.running for w in others)
-        return latest.with_gradients and not (
-            another_trains or nested or _EVALUATION.search(self._place.name)
-        )
+        return not (another_trains or any(w._pass and w._pass.running for w in others))
 
-    def _finish(self, done: Pass) -> None:
-        done.finished = True
-        self._feed.stop(done)
-        self._at, self._pass = self._feed.between(done.at.epoch + 1, done.at, done.carried()), None
-        self._at.trains |= done.stepped
+    def _end(self, ended: Pass) -> None:
+        """A loop has run out of batches, or has been left."""
+        self._feed.stop(ended)
+        if self._pass is not ended:
+            return
+        restored = self._untouched()
+        if restored and restored.certain:
+            self._take_back(restored)
+        elif ended.finished:
+            is_evaluation = ended.at.trains and not ended.with_gradients
+            self._at = self._feed.between(ended.at.epoch + (not is_evaluation), ended)
+            self._at.trains |= ended.stepped
+            self._pass = self._restored = None
+
+    def keep_position(self) -> None:
+        """For a trainer, which knows where its passes end: the next one is no look, and is not taken back."""
+        self._restored = None
 
     def attach(self, place: Place) -> None:
         self._place = place
@@ -154,26 +254,33 @@ class Resumable(Portable, Generic[T]):
     def capture(self, place: Place) -> dict[str, Any]:
         self._place = place
         latest, at = self._pass, self._at
+        if restored := self._only_looked_at():
+            return to_stored(restored.at)
         if latest is not None:
+            self._restored = None  # The script saves in this loop, so it is the real one.
             at = latest.snapshot() if self._continues(latest) else self._abandoned(latest)
-        return to_stored(at if at.open else self._feed.describe(at))
+            if latest.draws_in_threads:
+                raise ConfigError(
+                    f"Loader {place.name!r} cannot be saved: a function of its pipeline draws from a global random "
+                    "generator before an interleave_datasets or a shuffle, which runs it in threads, so no run "
+                    "repeats another. Map it after that step, or seed its draws by the sample or its index."
+                )
+        at = at if at.open else self._feed.describe(at)
+        _check_storable(at, place.name)
+        return to_stored(at)
 
     def plan_restore(
         self, place: Place, saved: Mapping[int, Any], saved_world_size: int
     ) -> Callable[[], None]:
-        feed, notes = feed_for(self._feed, place, saved)
-        at, more = fit(feed, place, saved, saved_world_size)
+        at, notes = fit(self._feed, place, saved, saved_world_size)
 
         def apply() -> None:
-            if self._pass is not None:
-                self._feed.stop(self._pass)
-            self._feed.stop_workers()
-            self._feed = feed
-            feed.restore(at)
-            self._place, self._at, self._pass = place, at, None
+            self._go_to(at)
+            self._place = place
             self._restores += 1
+            self._restored = _Restored(at, updates.count(), callers.stack_of(sys._getframe()))
             randomness.take_restored()  # That of an earlier restore. This one's comes after the loaders.
-            for note in notes + more if place.rank == 0 else ():
+            for note in notes if place.rank == 0 else ():
                 log.warning("Loader %r %s.", place.name, note)
 
         return apply
@@ -188,14 +295,35 @@ class Resumable(Portable, Generic[T]):
         self.plan_restore(place, {place.rank: state}, place.world_size)()
 
 
+def _check_storable(at: Position, name: str) -> None:
+    for attributes in [at.attributes, *((worker.state or {}).get("attributes") for worker in at.workers)]:
+        if lost := (attributes or {}).get("lost"):
+            raise ConfigError(
+                f"Loader {name!r} cannot be saved: {'.'.join(map(str, lost[0]))} keeps objects from one batch "
+                "to the next, and they would be lost. Keep lists, dicts, arrays or tensors there, or make the "
+                "collate function an object with state_dict and load_state_dict."
+            )
+
+
+def _cycled(name: str) -> str:
+    return (
+        f"Loader {name!r} is read by itertools.cycle, which repeats the batches that it got first and cannot be "
+        "resumed past the end of one epoch. Use a generator: `while True: yield from loader`."
+    )
+
+
 class _Batches(Iterator[T]):
     """What the user's loop holds. `break` drops it, which is how its pass is known to have been left."""
 
     _finished = False  # `StatefulDataLoader.__iter__` asks its iterator.
 
-    def __init__(self, owner: Resumable[T], running: Pass, outer: Pass | None) -> None:
+    def __init__(
+        self, owner: Resumable[T], running: Pass, outer: Pass | None, caller: Caller, *, resumed: bool = False
+    ) -> None:
         self._owner, self._pass, self._outer = owner, running, outer
-        self._restores = owner._restores
+        self._restores, self._resumed = owner._restores, resumed
+        self._may_be_cycled, self._cycled_from_midway = caller.knows_cycle, False
+        running.peeks = caller.peeks
         self.delivered = 0
 
     def __len__(self) -> int:
@@ -205,18 +333,36 @@ class _Batches(Iterator[T]):
         owner = self._owner
         if owner._pass is not self._pass:
             self._take_over()
+        if self._may_be_cycled:
+            self._check_cycle()
         try:
-            if torch.autograd.profiler._is_profiler_enabled and not owner.loader.num_workers:
+            if (
+                getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+                and not owner.loader.num_workers
+            ):
                 with torch.profiler.record_function("enumerate(DataLoader)#Resumable.__next__"):
                     batch: T = next(self._pass)
             else:
                 batch = next(self._pass)
         except StopIteration:
-            owner._finish(self._pass)
-            self._hand_back()
+            if self._cycled_from_midway:
+                raise ConfigError(_cycled(owner._place.name)) from None
+            if self._pass.peeks and self._pass.continued and (restored := owner._only_looked_at()):
+                self._pass = owner._begin_afresh(restored)  # The saved epoch has no batch left to show.
+                return next(self)
+            self._pass.finished = True
+            self._end()
             raise
         self.delivered += 1
         return batch
+
+    def _check_cycle(self) -> None:
+        self._may_be_cycled, at = False, self._pass.at
+        if callers.is_cycled(self):
+            if self._resumed and at.epoch > 0 and not at.batches:
+                raise ConfigError(_cycled(self._owner._place.name))
+            self._cycled_from_midway = self._resumed and at.batches > 0
+            log.warning("%s", _cycled(self._owner._place.name))
 
     def _take_over(self) -> None:
         owner = self._owner
@@ -224,7 +370,9 @@ class _Batches(Iterator[T]):
             raise StopIteration
         if self._restores != owner._restores:
             owner._feed.stop(self._pass)
+            owner.keep_position()
             self._pass, self._restores, self._outer = owner._begin(), owner._restores, None
+            self._resumed = True
         elif self._pass.running:
             owner._pass = self._pass
         else:
@@ -233,29 +381,13 @@ class _Batches(Iterator[T]):
                 "the new loop has taken its workers or its position. Give the inner loop its own loader."
             )
 
-    def _hand_back(self) -> None:
-        """After a look at the loader from inside its own training loop, that loop is the position again."""
-        if self._outer and self._outer.running and not self._pass.stepped:
+    def _end(self) -> None:
+        was_the_position = self._owner._pass is self._pass
+        self._owner._end(self._pass)
+        # After a look at the loader from inside its own training loop, that loop is the position again.
+        if was_the_position and self._outer and self._outer.running and not self._pass.stepped:
             self._owner._pass = self._outer
 
     def __del__(self) -> None:
         if self._pass.running and not sys.is_finalizing():
-            self._owner._feed.stop(self._pass)
-            if self._owner._pass is self._pass:
-                self._hand_back()
-
-
-def _through_subclass(loader: Any, batches: _Batches[T]) -> Iterator[T]:
-    """Run a subclass's own `__iter__`, with `batches` as what it gets from `super().__iter__()`."""
-    stand_in = copy.copy(loader)
-    source = [batches]
-    vars(stand_in).update(
-        persistent_workers=False, _iterator=None, _initial_iter_for_state_dict=False, _get_iterator=source.pop
-    )
-    for number, batch in enumerate(stand_in, 1):
-        if number != batches.delivered:
-            raise ConfigError(
-                f"{type(loader).__name__}.__iter__ does not yield one batch for each that it reads, so its "
-                "position is unknown. Wrap a plain DataLoader, and do that work in the loop."
-            )
-        yield batch
+            self._end()

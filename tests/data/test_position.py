@@ -191,7 +191,6 @@ def evaluations_agree(url, where, *options):
         ("inside", 2, "sequential"),
         ("inside", None, "generator"),
         ("after", 2, "sequential"),
-        ("after", 2, "stateful"),
         ("after", 2, "buffered"),
         ("after", None, "stateful"),
         ("before", 2, "sequential"),
@@ -202,6 +201,13 @@ def test_an_evaluation_starts_from_its_beginning(tmp_path, where, cut, kind):
     evaluations = [event for event in whole.events if isinstance(event, tuple)]
     assert {len(ids) for ids in evaluations} == {4 * (cut or 3)}
     assert kind != "sequential" or set(evaluations) == {tuple(range(8))}
+
+
+def test_a_dataset_that_keeps_its_place_is_not_rewound_for_the_next_evaluation(tmp_path):
+    [whole] = run(1, evaluations_agree, tmp_path, "after", 2, "stateful")
+    bare = loaders.make("stateful", size=12)
+    expected = [4 * len(list(itertools.islice(bare, 2))) for _ in range(3)]
+    assert [len(event) for event in whole.events if isinstance(event, tuple)] == expected == [8, 4, 8]
 
 
 def short_epochs(url, seed, start, after_break):

@@ -175,18 +175,15 @@ def test_loaders_and_random_numbers_go_on_as_in_the_job_that_saved(copy_of, name
     assert host.run(*released.WRITERS[name], copy_of(name)) == sequel
 
 
-def held_shuffle(url):
-    """Saves after two batches, or resumes and gives the rest of the epoch and how the loader is saved."""
+def held_shuffle(url, skip=()):
+    """The run was saved after two batches, by a `state_dict` that leaves out a shuffle buffer."""
     loader = test_hugging_face.build("held shuffle", 0)
     with ckptio.Checkpointer(url, {"train": loader}, background=False) as checkpointer:
-        if checkpointer.resume():
-            return [row["id"] for batch in loader for row in batch], loader.state_dict()["kind"]
-        for step, _ in enumerate(loader, 1):
-            if step == 2:
-                checkpointer.save(step)
-                return None
+        return checkpointer.resume(skip=skip), sorted(row["id"] for batch in loader for row in batch)
 
 
-def test_a_dataset_that_is_now_replayed_goes_on_by_its_own_state(copy_of):
-    sequel = json.loads((VERSION1 / "held-shuffle" / "sequel.json").read_text())
-    assert run(1, held_shuffle, copy_of("held-shuffle")) == [(sequel, "stateful")]
+def test_a_position_that_lost_its_shuffle_buffer_is_refused_with_the_way_on(copy_of):
+    url = copy_of("held-shuffle")
+    with pytest.raises(ckptio.StateMismatchError, match=r"shuffle buffer.*resume\(skip=\['train'\]\)"):
+        host.run(1, held_shuffle, url)
+    assert host.run(1, held_shuffle, url, ["train"]) == [(2, list(range(24)))]

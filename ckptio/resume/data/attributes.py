@@ -1,196 +1,252 @@
-"""The state that samplers and datasets keep in their attributes, without a `state_dict`."""
+"""The state that samplers, datasets and collate functions keep in their attributes and variables."""
 
 import copy
-import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
 from typing import Any
 
-import numpy as np
 import torch
-import xxhash
-from torch.utils.data import IterableDataset, Sampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Sampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from ckptio.resume import generators
+from ckptio.resume.data.reach import (
+    SCALARS,
+    Path,
+    Used,
+    Uses,
+    assign,
+    is_stateful,
+    package_of,
+    parts_of,
+    walk,
+)
+from ckptio.resume.data.values import plain_copy, refill, same
 
-Path = tuple[str | int, ...]
+MOST_IN_DATASET, MOST_IN_COLLATOR = 100_000, 4096
 
-_SCALARS = {type(None), bool, int, float, str, bytes}
-_OPAQUE = (type, ModuleType, FunctionType, MethodType, torch.Tensor, np.ndarray, np.generic)
-_WIDEST, _DEEPEST, _MOST = 64, 7, 5000  # Bounds on the search: a longer container is data, not structure.
-
-
-def is_stateful(value: object) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-def instance_of(value: object, module: str, name: str) -> bool:
-    """`isinstance` for a class of an optional package, which is never imported for the purpose."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
-def _children(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value)) if len(value) <= _WIDEST else {}
-    if isinstance(value, dict):
-        return {k: v for k, v in value.items() if type(k) in (str, int)} if len(value) <= _WIDEST else {}
-    return {} if isinstance(value, _OPAQUE) else getattr(value, "__dict__", {})
+_TRAINING = (torch.nn.Module, torch.optim.Optimizer, DataLoader)
 
 
-def walk(roots: Mapping[str, object], avoid: object = None) -> Iterator[tuple[Path, Any, Any]]:
-    """The objects within reach of `roots`, each once, with its path and its owner."""
-    seen = {id(avoid)}
-    queue: deque[tuple[Path, Any, Any]] = deque(((name,), roots, root) for name, root in roots.items())
-    while queue and len(seen) < _MOST:
-        path, owner, value = queue.popleft()
-        if type(value) not in _SCALARS and id(value) not in seen:
-            seen.add(id(value))
-            yield path, owner, value
-            if len(path) < _DEEPEST:
-                queue.extend(((*path, key), value, child) for key, child in _children(value).items())
+@dataclass(frozen=True)
+class Root:
+    """An object whose generators are followed, and what else of it is."""
+
+    value: Any
+    most: float = 0
+    """Its plain values of up to this many items. A larger one is its data, and not its state."""
+    buffers: bool = False
+    """Its lists, however long they grow, since no replay would fill them again."""
+    states: bool = False
+    """The `state_dict` of what it is or uses."""
 
 
-def instances_within(root: object, module: str, name: str) -> list[Any]:
-    """The objects of an optional package's class that `root` is or holds."""
-    reached = walk({"root": root}) if module in sys.modules else ()
-    return [value for _, _, value in reached if instance_of(value, module, name)]
-
-
-def _plain_copy(value: Any, most: float) -> Any:
-    """A deep copy of plain data. Raises `TypeError` for anything else, and for too long a container."""
-    kind = type(value)
-    if kind in _SCALARS or isinstance(value, np.number | np.bool_):
-        return value
-    if kind is np.ndarray and value.size <= most and value.dtype.kind in "biuf":
-        return value.copy()
-    if kind is torch.Tensor and value.numel() <= most and value.is_cpu and value.layout == torch.strided:
-        return value.detach().clone()
-    if kind in (list, tuple, set, deque, dict) and len(value) <= most:
-        share = most / max(len(value), 1)
-        if kind is dict:
-            return {_plain_copy(k, share): _plain_copy(v, share) for k, v in value.items()}
-        if set(map(type, value)) <= _SCALARS:
-            return copy.copy(value)
-        items = [_plain_copy(item, share) for item in value]
-        return deque(items, value.maxlen) if kind is deque else kind(items)
-    raise TypeError
-
-
-def same(a: Any, b: Any) -> bool:
-    """Equality of nested data that may hold arrays and tensors."""
-    if type(a) is not type(b):
+def _decides_order(path: Path, value: object) -> bool:
+    """Whether any attribute of an object may decide later epochs, whichever code reads it."""
+    if not (len(path) == 1 or isinstance(value, Sampler | IterableDataset) or path[-1] == "sampler"):
         return False
-    if isinstance(a, np.ndarray | torch.Tensor):
-        return bool(a.shape == b.shape and (a == b).all())
-    with suppress(ValueError, RuntimeError):
-        return bool(a == b)
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
-    return len(a) == len(b) and all(map(same, a, b))
-
-
-def digest(value: Any) -> int:
-    """Identifies indices or a batch by its integers and text. Floats may carry noise, and are left out."""
-    hasher = xxhash.xxh3_64()
-
-    def add(item: Any) -> None:
-        if isinstance(item, torch.Tensor) and item.is_cpu and item.layout == torch.strided:
-            item = None if item.is_floating_point() or item.is_nested else item.numpy()
-        if isinstance(item, np.ndarray):
-            hasher.update(item.tobytes() if item.dtype.kind in "biuSU" else b"")
-        elif isinstance(item, int | np.integer | str | bytes):
-            hasher.update(f"{item!s},".encode(errors="replace"))
-        elif isinstance(item, Mapping | list | tuple):
-            for part in item.values() if isinstance(item, Mapping) else item:
-                add(part)
-
-    add(value)
-    return hasher.intdigest()
-
-
-def _keeps_plain_state(value: object) -> bool:
-    """Whether an object may change its plain attributes in ways that decide later epochs."""
     method = getattr(type(value), "__iter__", None)
-    known = getattr(method, "__module__", "builtins").partition(".")[0]
-    return known not in ("builtins", "torch", "torchdata", "datasets", "streaming")
+    known = package_of(method) in ("", "builtins", "torch", "torchdata", "datasets", "streaming")
+    return not known or isinstance(value, WeightedRandomSampler | SubsetRandomSampler)
+
+
+def _has_own_state(used: Used) -> bool:
+    """False for a trainer that lends one of its methods: its `state_dict` is that of the whole run."""
+    value = used.value
+    if isinstance(value, (type, IterableDataset, *_TRAINING)) or not is_stateful(value):
+        return False
+    if isinstance(value, Dataset):
+        return True
+    parts = parts_of(value).values()
+    is_trainer = any(isinstance(part, _TRAINING) or package_of(type(part)) == "ckptio" for part in parts)
+    return (used.own or len(used.path) == 1) and not is_trainer
+
+
+def _state_of(owner: Any) -> Any:
+    try:
+        return owner.state_dict()
+    except (AttributeError, NotImplementedError):  # It has none before its first use, or only a stub.
+        return None
 
 
 class Attributes:
-    """Follows the generators within reach of some objects, and optionally their plain attributes.
+    """Follows the generators, plain values and `state_dict`s within reach of some objects.
 
-    Of the plain attributes only those are saved that have changed since this object was made: an epoch
-    counter, a list that is shuffled in place. Settings thus stay with the script.
+    Values and states are saved only if they have changed since this object was made: an epoch counter, a list
+    that is shuffled in place, leftover tokens. Settings thus stay with the script.
     """
 
-    def __init__(self, roots: Mapping[str, object], *, plain: float = 0, avoid: object = None) -> None:
-        """`plain` is the most items that a followed attribute may have."""
-        self._roots, self._plain, self._avoid = dict(roots), plain, avoid
-        self._owners = [
-            path
-            for path, _, value in walk(self._roots, avoid)
-            if plain
-            and (len(path) == 1 or isinstance(value, Sampler | IterableDataset) or path[-1] == "sampler")
-            and _keeps_plain_state(value)
-        ]
-        self._baseline = self._values()
-        self.search()
+    def __init__(self, roots: Mapping[str, Root], *, avoid: object = None) -> None:
+        self._roots, self._avoid = dict(roots), avoid
+        self._objects = {name: root.value for name, root in roots.items()}
+        self._uses = {name: Uses(root.value) for name, root in roots.items()}
+        self._owners: dict[Path, bool] = {}
+        """The objects whose values are followed, and whether those that no code is seen to read are too."""
+        self._baseline: dict[Path, Any] = {}
+        self._data: set[Path] = set()
+        self._baseline_states: dict[Path, Any] = {}
+        self._generators: list[Path] = []
+        self._cache: dict[Path, Any] = {}
+        self._deep_searches = 2  # The first may come before any use.
+        held, used = list(walk(self._objects, avoid)), self._used()
+        self._note_generators([*held, *((use.path, use.value) for use in used)])
+        for path, value in held:
+            if roots[str(path[0])].most and _decides_order(path, value):
+                self._follow(path, value, whole=True)
+        followed = {id(self._at(path)) for path in self._owners}
+        for use in used:
+            root, inside_value = (
+                roots[str(use.path[0])],
+                any(p in self._baseline for p in _prefixes(use.path)),
+            )
+            if root.most and use.own and id(use.value) not in followed and not inside_value:
+                self._follow(use.path, use.value, whole=False)
+            if root.states and _has_own_state(use):
+                self._baseline_states[use.path] = copy.deepcopy(_state_of(use.value))
+
+    def _follow(self, path: Path, owner: Any, *, whole: bool) -> None:
+        values = self._parts(path, owner, whole)
+        for key, value in values.items():
+            try:
+                self._baseline[key] = plain_copy(value, self._roots[str(path[0])].most)
+            except (TypeError, RecursionError):
+                self._data.add(key)
+        gains_none = isinstance(owner, FunctionType | type | tuple | partial)
+        if not gains_none or values.keys() & self._baseline.keys():
+            self._owners[path] = whole
+
+    def _parts(self, path: Path, owner: Any, whole: bool) -> dict[Path, Any]:
+        uses = self._uses[str(path[0])]
+        return {
+            (*path, key): part
+            for key, part in parts_of(owner).items()
+            if (whole or uses.reads(owner, key)) and (self._avoid is None or part is not self._avoid)
+        }
+
+    def _used(self) -> list[Used]:
+        roots = self._objects.items()
+        return [use for name, root in roots for use in self._uses[name].reach(name, root, self._avoid)]
 
     def search(self) -> None:
-        """Look for generators again; objects may make theirs on first use."""
-        self._found = [
-            (path, owner)
-            for path, owner, value in walk(self._roots, self._avoid)
-            if generators.kind_of(value) and not generators.is_global(value)
-        ]
+        """Look for generators again, since objects may make theirs on first use."""
+        self._note_generators(walk(self._objects, self._avoid))
+        if self._deep_searches:
+            self._deep_searches -= 1
+            self._note_generators((use.path, use.value) for use in self._used())
+
+    def _note_generators(self, reached: Iterable[tuple[Path, Any]]) -> None:
+        known = {id(self._at(path)) for path in self._generators}
+        for path, value in reached:
+            if generators.kind_of(value) and not generators.is_global(value) and id(value) not in known:
+                known.add(id(value))
+                self._generators.append(path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cache": {}}  # A spawned worker finds its own objects.
 
     def __bool__(self) -> bool:
-        return bool(self._found or self._owners)
+        return bool(self._generators or self._owners or self._baseline_states)
+
+    def has_empty_list(self) -> bool:
+        """Whether some code uses a list that began empty, which it can only have for keeping things in."""
+        return any(isinstance(value, list | deque) and not value for value in self._baseline.values())
 
     def _at(self, path: Path) -> Any:
-        value = self._roots
-        for key in path:
-            value = _children(value).get(key)  # type: ignore[assignment]
+        """The object at a path. Classes and functions are looked up once, as they are slow to pass through."""
+        if len(path) == 1:
+            return self._objects.get(str(path[0]))
+        if path in self._cache:
+            return self._cache[path]
+        value = parts_of(self._at(path[:-1])).get(path[-1])
+        if isinstance(value, FunctionType | type):
+            self._cache[path] = value
         return value
 
-    def _values(self) -> dict[Path, Any]:
+    def _current(self) -> dict[Path, Any]:
+        """The followed values themselves, not copies."""
         values = {}
-        for path in self._owners:
-            for name, value in _children(self._at(path)).items():
-                if self._avoid is None or value is not self._avoid:
-                    with suppress(TypeError, RecursionError):
-                        values[(*path, name)] = _plain_copy(value, self._plain)
-        return values
+        for path, whole in self._owners.items():
+            values.update(self._parts(path, self._at(path), whole))
+        return {path: value for path, value in values.items() if path not in self._data}
 
     def generators(self) -> dict[Path, tuple[str, Any]]:
         """The kind and state of each generator."""
-        found = ((path, _children(owner).get(path[-1])) for path, owner in self._found)
-        return {path: (k, generators.get_state(g)) for path, g in found if (k := generators.kind_of(g))}
+        current = ((path, self._at(path)) for path in self._generators)
+        return {path: (k, generators.get_state(g)) for path, g in current if (k := generators.kind_of(g))}
 
     def set_generators(self, states: Mapping[Any, Any]) -> None:
         for path, (kind, state) in states.items():
             generator = self._at(path)
-            if generator is None and hasattr(owner := self._at(path[:-1]), "__dict__") and len(path) > 1:
-                generator = vars(owner)[path[-1]] = generators.build(kind, state)
-                self._found.append((path, owner))
+            if generator is None and len(path) > 1 and hasattr(owner := self._at(path[:-1]), "__dict__"):
+                generator = generators.build(kind, state)
+                assign(owner, path[-1], generator)
+                self._note_generators([(path, generator)])
             if generators.kind_of(generator) == kind:
                 generators.set_state(generator, state)
 
-    def capture(self) -> dict[str, Any]:
-        values = {
-            path: value
-            for path, value in self._values().items()
-            if path not in self._baseline or not same(value, self._baseline[path])
+    def capture(self, since: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What has changed since this object was made, or the values that have since an earlier capture."""
+        before = self._baseline | since["values"] if since else self._baseline
+        values, omitted = {}, []
+        for path, value in self._current().items():
+            if path in before and same(value, before[path]):
+                continue
+            try:
+                most = float("inf") if self._is_buffer(path, value) else self._roots[str(path[0])].most
+                values[path] = plain_copy(value, most)
+            except (TypeError, RecursionError):
+                omitted.append(path)
+        lost = [path for path in omitted if self._is_buffer(path, self._baseline.get(path))]
+        # An object that opens a file on first use may note that in a flag, which a restart must not find set.
+        incomplete = {path[:-1] for path in omitted}
+        for path, value in list(values.items()) if incomplete else ():
+            was_unset = self._baseline.get(path) is None and type(value) in SCALARS
+            if path[:-1] in incomplete and (was_unset or type(value) is bool):
+                omitted.append(path)
+                del values[path]
+        states = {}
+        for path, baseline in self._baseline_states.items():
+            if not same(state := _state_of(self._at(path)), baseline):
+                states[path] = copy.deepcopy(state)
+        lost = [path for path in lost if self._baseline_states.keys().isdisjoint(_prefixes(path))]
+        return {
+            "generators": self.generators(),
+            "values": values,
+            "states": states,
+            "omitted": omitted,
+            "lost": lost,
         }
-        return {"generators": self.generators(), "values": values}
 
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        current = self._values()
-        for path, value in (self._baseline | saved["values"]).items():
+    def _is_buffer(self, path: Path, value: Any) -> bool:
+        return self._roots[str(path[0])].buffers and isinstance(value, list | deque)
+
+    def restore(self, saved: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> None:
+        """Go to a capture, or to a later one that was taken `since` it."""
+        values = self._baseline | saved["values"]
+        if changes:
+            values = {path: v for path, v in values.items() if path not in changes["omitted"]} | changes[
+                "values"
+            ]
+        latest, current = changes or saved, self._current()
+        for path, value in values.items():
             if path[:-1] in self._owners and not (path in current and same(current[path], value)):
-                vars(self._at(path[:-1]))[path[-1]] = _plain_copy(value, float("inf"))
-        self.set_generators(saved["generators"])
+                value = plain_copy(value)
+                if not refill(current.get(path), value):
+                    assign(self._at(path[:-1]), path[-1], value)
+        for path, baseline in self._baseline_states.items():
+            state, owner = latest.get("states", {}).get(path, baseline), self._at(path)
+            if state is not None and not same(_state_of(owner), state):
+                owner.load_state_dict(copy.deepcopy(state))
+        self.set_generators(latest["generators"])
 
     def derived(self, saved: Mapping[str, Any], *parts: object) -> dict[str, Any]:
         """What to restore for other ranks or data: the saved counters, and new streams from today's."""
@@ -205,3 +261,21 @@ class Attributes:
             for path, (kind, state) in now["generators"].items()
         }
         return now
+
+
+def _has_items(value: Any) -> bool:
+    return bool(value.shape and len(value)) if hasattr(value, "shape") else bool(value)
+
+
+def holds_samples(captured: Mapping[str, Any] | None) -> bool:
+    """Whether a capture has a `state_dict`, or what may be a collate function's leftovers."""
+    if not captured:
+        return False
+    buffers = [
+        v for path, v in captured["values"].items() if path[0] == "collate_fn" and type(v) not in SCALARS
+    ]
+    return bool(captured.get("states")) or any(map(_has_items, buffers))
+
+
+def _prefixes(path: Path) -> list[Path]:
+    return [path[:length] for length in range(1, len(path) + 1)]

@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckptio.errors import StateMismatchError
-from ckptio.format.position import SHARED, Position, Worker, from_stored
-from ckptio.resume.data.attributes import is_stateful
+from ckptio.format.position import SHARED, VERSION, Position, Worker, from_stored
+from ckptio.resume.data import subsets, webdataset
+from ckptio.resume.data.attributes import holds_samples
 from ckptio.resume.data.feed import Feed
-from ckptio.resume.data.hugging_face import has_shuffle_buffer, is_hugging_face
-from ckptio.resume.data.order import Order
+from ckptio.resume.data.hugging_face import is_hugging_face
+from ckptio.resume.data.reach import is_stateful
 from ckptio.resume.generators import derive_seed
 from ckptio.resume.portable import Place
 
@@ -22,10 +23,12 @@ _KINDS = {
 }
 
 
-def _refusal(place: Place, reason: str) -> StateMismatchError:
+def _refusal(
+    place: Place, reason: str, way_on: str = "Run it as it was saved, or start"
+) -> StateMismatchError:
     return StateMismatchError(
         f"Loader {place.name!r} cannot resume on rank {place.rank}: {reason}. Samples would be repeated or "
-        f"skipped. Run it as it was saved, or start it afresh with resume(skip=[{place.name!r}])."
+        f"skipped. {way_on} it afresh with resume(skip=[{place.name!r}])."
     )
 
 
@@ -52,7 +55,7 @@ def _pick(place: Place, saved: Mapping[int, Any], saved_world_size: int) -> Posi
 def _changes(feed: Feed, at: Position) -> str | None:
     if at.kind != feed.order.kind:
         return f"it read {_KINDS[at.kind]} and now reads {_KINDS[feed.order.kind]}"
-    before, now = at.fingerprint, feed.order.adopt(at)
+    before, now = at.fingerprint, feed.with_subsets(feed.order.adopt(at))
     keys = [key for key in before if before[key] != now.get(key)]
     return "; ".join(f"its {key} was {before[key]!r} and is now {now.get(key)!r}" for key in keys) or None
 
@@ -64,30 +67,44 @@ def _holds_state(feed: Feed, at: Position) -> bool:
     return at.sampler.state is not None or any("dataset" in (worker.state or ()) for worker in at.workers)
 
 
+def _holds_samples(at: Position) -> bool:
+    """Whether a reader's collate function or map-style dataset has a state of its own."""
+    readers = [(worker.state or {}).get("attributes") for worker in at.workers]
+    return any(map(holds_samples, readers if at.layout.workers else [at.attributes]))
+
+
 def _new_workers(at: Position, readers: int, place: Place) -> None:
     """Give the readers new random streams, and the batches that they would have delivered so far."""
     at.workers = [Worker(batches=len(range(n, at.batches, readers))) for n in range(readers)]
     at.seed = None if at.seed is None else derive_seed(at.seed, at.epoch, at.batches, place.rank)
 
 
-def feed_for(feed: Feed, place: Place, saved: Mapping[int, Any]) -> tuple[Feed, list[str]]:
-    """The feed to continue with, and a note if that is not `feed`.
+def _check_earlier_release(feed: Feed, place: Place, at: Position) -> None:
+    """Refuse a position that was saved without something that its epoch needs."""
+    dataset = feed.loader.dataset
+    if (at.kind, feed.order.kind) == ("stateful", "replayed") and is_stateful(dataset):
+        if at.open:
+            raise _refusal(
+                place,
+                "it was saved by its dataset's state_dict, which leaves out a shuffle buffer or another step of "
+                "the Hugging Face pipeline",
+                way_on="Start",
+            )
+        at.kind = "replayed"
+    if at.version == 1 and at.open and at.batches and webdataset.uses_the_clock(dataset):
+        raise _refusal(place, "webdataset seeded this epoch's order from the clock", way_on="Start")
 
-    Release 0.1.0 took the `state_dict` of a dataset with a shuffle buffer inside at its word. Such a position
-    has nothing to replay from, so its run goes on as it began.
-    """
-    loader = feed.loader
-    if feed.order.kind != "replayed" or not (
-        is_stateful(loader.dataset) and has_shuffle_buffer(loader.dataset)
-    ):
-        return feed, []
-    if from_stored(saved[place.rank if place.rank in saved else min(saved)], place.name).kind != "stateful":
-        return feed, []
-    note = (
-        "was saved by its dataset's state_dict, which leaves out Hugging Face's shuffle buffer. The samples "
-        f"that were in it are skipped at each restart, until resume(skip=[{place.name!r}]) starts it afresh"
-    )
-    return Feed(loader, Order(loader, "stateful")), [note]
+
+def _check_subsets(feed: Feed, place: Place, at: Position) -> None:
+    """Even between epochs, as many other samples are a split that was drawn again, and not new data."""
+    saved = at.fingerprint.get(subsets.KEY)
+    as_many = at.fingerprint.get("length") == feed.order.fingerprint().get("length")
+    if None not in (saved, feed.subsets) and saved != feed.subsets and as_many:
+        raise _refusal(
+            place,
+            "it reads another subset of its dataset than it did, as when random_split has no seed",
+            way_on="Give the split the seed that it had, or start",
+        )
 
 
 def fit(
@@ -104,14 +121,22 @@ def fit(
             f"{resized}, and each rank of {_KINDS[at.kind]} has a position of its own (that of a "
             "DistributedSampler or a StreamingDataset can be divided anew)",
         )
+    if moved and _holds_samples(at):
+        raise _refusal(
+            place, f"{resized}, and on each its collate function or dataset has a state of its own"
+        )
+    _check_earlier_release(feed, place, at)
+    if not moved or at.kind in SHARED:
+        _check_subsets(feed, place, at)
     changes = _changes(feed, at)
     if changes and (at.open or _holds_state(feed, at)):
         raise _refusal(place, changes)
-    if now.workers != before.workers and _holds_state(feed, at) and at.sampler.state is None:
+    own_states = _holds_samples(at) or (_holds_state(feed, at) and at.sampler.state is None)
+    if now.workers != before.workers and own_states:
         raise _refusal(
             place,
             f"it was saved with {before.workers} workers and now has {now.workers}, and each worker's copy "
-            "of the dataset has a state of its own",
+            "of the dataset or the collate function has a state of its own",
         )
     if at.open and (reason := feed.order.refit(at, now)):
         raise _refusal(place, reason)
@@ -121,9 +146,10 @@ def fit(
     if moved or changes:
         # Today's generators tell which ranks are meant to agree; the saved ones belong to other ranks.
         parts = (at.epoch, at.batches)
-        at.attributes = feed.reader.attributes.derived(at.attributes, *parts)
+        leftovers = at.attributes if _holds_samples(at) and not before.workers else None
+        at.attributes = leftovers or feed.reader.attributes.derived(at.attributes, *parts)
         at.sampler.attributes = feed.order.own.derived(at.sampler.attributes, *parts)
-        at.sampler.generators = None
+        at.changes = at.sampler.changes = at.sampler.generators = None
         at.draws, at.seeded = {}, False
     if moved or changes or now.workers != before.workers:
         if now.workers and at.seed is not None:
@@ -131,6 +157,6 @@ def fit(
         _new_workers(at, max(now.workers, 1), place)
     if (now.workers, now.prefetch, now.batch_size) != (before.workers, before.prefetch, before.batch_size):
         at.sampler.generators = None  # They had run ahead by another number of samples.
-    at.kind, at.fingerprint, at.layout = feed.order.kind, feed.order.adopt(at), now
-    at.total = feed.order.total()
+    at.kind, at.fingerprint, at.layout = feed.order.kind, feed.with_subsets(feed.order.adopt(at)), now
+    at.version, at.total = VERSION, feed.order.total()
     return at, notes

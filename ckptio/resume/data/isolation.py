@@ -23,6 +23,11 @@ _PRIVATE = (
     "_cache_filelock_path _unique_rank_world _parallel_rank_world _resume_incr_epoch _get_work "
     "_set_shuffle_block_size"
 )
+_USED_BY = {
+    "__iter__": ("_resume_incr_epoch", "_get_work", "_event", "_parallel_worker_world"),
+    "_get_work": ("generate_work",),
+}
+"""Names that exist only during an iteration, or that ckptio stands in for, by the method that uses them."""
 _VERSIONS = ("0.13.",)
 
 _claims: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
@@ -46,6 +51,12 @@ def _check_version(dataset: Any) -> None:
             value = getattr(value, name, None)
         if value is None:
             missing.append(path)
+    cls = sys.modules["streaming"].StreamingDataset
+    for method, names in _USED_BY.items():
+        code = getattr(getattr(cls, method, None), "__code__", None)
+        missing += [f"{name} in {method}" for name in names if code is None or name not in code.co_names]
+    if not hasattr(sys.modules.get("streaming.base.shared.prefix"), "_unpack_locals"):
+        missing.append("_unpack_locals")
     if missing or not version.startswith(_VERSIONS):
         lacks = f", and this dataset lacks {', '.join(missing)}" if missing else ""
         raise ConfigError(

@@ -4,12 +4,14 @@ import copy
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from itertools import repeat
+from types import MethodType
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from ckptio.format.position import Kind, Layout, Position
-from ckptio.resume.data.attributes import Attributes
+from ckptio.resume.data.attributes import MOST_IN_COLLATOR, Attributes, Root
+from ckptio.resume.data.subclasses import has_own_iter
 from ckptio.resume.data.tape import Tape
 
 Step = tuple[Any, Any]
@@ -22,15 +24,23 @@ def length(value: object) -> int | None:
     return None
 
 
+def loader_roots(loader: DataLoader[Any]) -> dict[str, Root]:
+    """What the loader itself keeps from one pass to the next."""
+    roots = {"generator": Root(loader.generator)}
+    if has_own_iter(loader):
+        roots["loader"] = Root(MethodType(type(loader).__iter__, loader), MOST_IN_COLLATOR)
+    return roots
+
+
 class Order:
     """The order of an iterable dataset: each reader takes its next batch. The base of the other orders."""
 
-    private = False
-    """Whether it runs users' code, which might draw from the global generators at any time."""
+    draws_late = False
+    """Whether it might draw from the global generators at any time."""
 
     def __init__(self, loader: DataLoader[Any], kind: Kind) -> None:
         self.loader, self.kind = loader, kind
-        self.own = Attributes({"generator": loader.generator})
+        self.own = Attributes(loader_roots(loader))
 
     def fingerprint(self) -> dict[str, Any]:
         dataset = self.loader.dataset
@@ -73,6 +83,11 @@ class Order:
         """The reverse of `note`."""
         self.own.restore(at.sampler.attributes)
 
+    def catch_up(self, at: Position) -> None:
+        """Go from the beginning of an open pass to the save, in what iterating does not change."""
+        if at.sampler.changes:
+            self.own.restore(at.sampler.attributes, at.sampler.changes)
+
     def open(self, at: Position, tape: Tape, seed: Callable[[], bool], name: str) -> Iterator[Step]:
         """The steps that follow `at`. `seed` draws the workers' seed if one is due, and says if it was."""
         with tape.step("iter"):
@@ -83,9 +98,10 @@ class Order:
         """Move `at` past a delivered batch."""
         at.samples += samples
 
-    def snapshot(self, at: Position, last: Step | None) -> Position:
+    def snapshot(self, at: Position, last: Step | None, steps: Iterator[Step]) -> Position:
         """A copy of an open position, with what is too slow to keep up after each batch."""
         at = copy.copy(at)
         at.sampler = copy.copy(at.sampler)
-        at.sampler.generators = self.own.generators()
+        changes = self.own.capture(since=at.sampler.attributes)
+        at.sampler.generators, at.sampler.changes = changes["generators"], changes | {"generators": {}}
         return at

@@ -16,10 +16,11 @@ from torch.utils.data import DataLoader
 
 from ckptio.errors import CheckpointError
 from ckptio.format.position import Layout, Position
-from ckptio.resume.data.attributes import digest, instance_of, instances_within
 from ckptio.resume.data.dealing import Deal
 from ckptio.resume.data.order import Order, Step
+from ckptio.resume.data.reach import instance_of, instances_within
 from ckptio.resume.data.tape import Tape
+from ckptio.resume.data.values import digest_integers
 
 _NODES = "num_canonical_nodes"
 
@@ -108,7 +109,10 @@ class Seek:
         def close() -> None:
             remove()
             # Streaming's threads would go on polling and downloading until its next iteration.
-            if (iterator := vars(dataset).get("_iterator")) and any(iterator.sample_ids is i for i in work):
+            iterator: Any = vars(dataset).get("_iterator")
+            if hasattr(iterator, "non_blocking_exit") and any(
+                vars(iterator).get("sample_ids") is i for i in work
+            ):
                 iterator.non_blocking_exit()
 
         vars(dataset).update(_resume_incr_epoch=resume_incr_epoch, _get_work=get_work)
@@ -146,7 +150,7 @@ class Streams(Order):
             files = [[(raw.bytes, sorted(raw.hashes.items())) for raw, _ in s.file_pairs] for s in shards]
             samples = dataset.samples_per_shard[first : first + count]
             self._streams.append(
-                f"{stream.choose} of {samples.sum()} samples (shards {digest([samples, files]):016x})"
+                f"{stream.choose} of {samples.sum()} samples (shards {digest_integers([samples, files]):016x})"
             )
 
     def fingerprint(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Runs readers in torch's worker processes, and keeps those alive through a preemption signal."""
 
+import multiprocessing
 import os
 import random
 import signal
@@ -8,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 from typing import Any, cast
@@ -16,9 +17,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data._utils import worker
 
 from ckptio.agent import signals
+from ckptio.log import log
 from ckptio.resume.data.reader import Reader, Reply, Task
 
 _PREEMPTION = {signal.SIGTERM, signal.SIGUSR1}
@@ -55,11 +56,13 @@ class _Start:
     trainer: int
     seed: int
     users: Callable[[int], None] | None
+    survives: bool
 
     def __call__(self, worker_id: int) -> None:
-        for number in _PREEMPTION:
-            signal.signal(number, partial(_on_signal, self.trainer))
-            signal.siginterrupt(number, False)
+        if self.survives:
+            for number in _PREEMPTION:
+                signal.signal(number, partial(_on_signal, self.trainer))
+                signal.siginterrupt(number, False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _PREEMPTION)
         threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
 
@@ -70,15 +73,28 @@ class _Start:
         object.__setattr__(info, "seed", seed)
         random.seed(seed)
         torch.manual_seed(seed)
-        np.random.seed(worker._generate_state(self.seed, worker_id))
+        entropy = [worker_id, self.seed & 0xFFFFFFFF, self.seed >> 32, 0]
+        np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
         if self.users is not None:
             self.users(worker_id)
+
+
+@cache
+def _can_replace_terminate() -> bool:
+    """A worker may outlive SIGTERM only if there is another way to end it, for torch and at the exit."""
+    if hasattr(multiprocessing.Process(), "_popen") and hasattr(torch._C, "_remove_worker_pids"):
+        return True
+    log.warning(
+        "This version of Python or torch lacks Process._popen or torch._C._remove_worker_pids, so a loader's "
+        "workers will die of a SIGTERM or SIGUSR1 that reaches them. Send it to the training process alone."
+    )
+    return False
 
 
 def _terminate(replies: "weakref.ref[Any]", kill: Callable[[], None]) -> None:
     """`Process.terminate` for a worker, whose handler cannot tell the trainer's SIGTERM from a launcher's."""
     iterator = replies()
-    if iterator is not None and iterator._worker_pids_set:
+    if iterator is not None and getattr(iterator, "_worker_pids_set", False):
         torch._C._remove_worker_pids(id(iterator))  # torch would report the death as a crash.
         iterator._worker_pids_set = False
     kill()
@@ -103,13 +119,14 @@ class Workers:
     def __init__(self, loader: DataLoader[Any], reader: Reader, seed: int) -> None:
         self._tasks = _Tasks()
         self._replies: Any = None
+        self._survive = bool(loader.num_workers) and _can_replace_terminate()
         self._loader = DataLoader(
             reader,
             batch_size=None,
             sampler=self._tasks,
             collate_fn=_unchanged,  # type: ignore[arg-type]
             generator=torch.Generator(),  # Keeps the inner loader's draws away from the global generator.
-            worker_init_fn=_Start(os.getpid(), seed, loader.worker_init_fn),
+            worker_init_fn=_Start(os.getpid(), seed, loader.worker_init_fn, self._survive),
             num_workers=loader.num_workers,
             prefetch_factor=loader.prefetch_factor if loader.num_workers else None,
             persistent_workers=loader.persistent_workers,
@@ -133,13 +150,20 @@ class Workers:
             forkserver.ensure_running()
         elif method == "spawn":
             resource_tracker.ensure_running()
+        others = set(multiprocessing.active_children())
         with signals.blocked(_PREEMPTION):
             self._replies = iter(self._loader)
-        for process in self._replies._workers:
+        if not self._survive:
+            return
+        processes: Any = (
+            getattr(self._replies, "_workers", None) or set(multiprocessing.active_children()) - others
+        )
+        for process in processes:
             popen = process._popen
             kill = partial(type(popen).kill, weakref.proxy(popen))
             popen.terminate = partial(_terminate, weakref.ref(self._replies), kill)
 
     def stop(self) -> None:
-        if self._replies is not None and self._loader.num_workers:
-            self._replies._shutdown_workers()
+        """Without torch's method, the workers end when their iterator is dropped."""
+        if shut_down := getattr(self._replies, "_shutdown_workers", None):
+            shut_down()

@@ -1,0 +1,80 @@
+"""What the code that opens a loop over a loader shows of its purpose."""
+
+import dis
+import gc
+import inspect
+import itertools
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
+
+Stack = tuple[tuple[CodeType, int], ...]
+"""The calls that lead to a place in the program, the outermost first."""
+
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def stack_of(frame: FrameType) -> Stack:
+    return tuple((outer.f_code, outer.f_lasti) for outer in _frames(frame))[::-1]
+
+
+@lru_cache(maxsize=256)
+def _is_next_of_iter(code: CodeType, offset: int) -> bool:
+    if "next" not in code.co_names:
+        return False
+    before = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    call = before[-1].positions
+    if call is None or call.col_offset is None or "CALL" not in before[-1].opname:
+        return False
+    return any(
+        (outer.argval, inner.argval) == ("next", "iter")
+        and inner.positions is not None
+        and (inner.positions.lineno, inner.positions.col_offset) == (call.lineno, call.col_offset)
+        for outer, inner in itertools.pairwise(step for step in before if step.opname in _LOADS)
+    )
+
+
+@lru_cache(maxsize=256)
+def _loops(code: CodeType) -> list[range]:
+    jumps = (step for step in dis.get_instructions(code) if "JUMP_BACKWARD" in step.opname)
+    # Newer Pythons put exception handlers last, and these jump back too, without an interrupt check.
+    return [range(jump.argval, jump.offset) for jump in jumps if "NO_INTERRUPT" not in jump.opname]
+
+
+def repeats(stack: Stack, since: Stack) -> bool:
+    """Whether a place lies in a loop that the program has entered since it was at another."""
+    for (code, offset), earlier in itertools.zip_longest(stack, since[: len(stack)]):
+        if earlier == (code, offset):
+            continue
+        earlier_offset = earlier[1] if earlier and earlier[0] is code else -1
+        if any(offset in loop and earlier_offset not in loop for loop in _loops(code)):
+            return True
+    return False
+
+
+class Caller:
+    """The code that has called `iter` on a loader."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self.stack = stack_of(frame)
+        self.peeks = _is_next_of_iter(frame.f_code, frame.f_lasti)
+        """Whether it is `next(iter(loader))`."""
+        bars = ("tqdm.", "rich.")
+        user = next(
+            (f for f in _frames(frame) if not f.f_globals.get("__name__", "").startswith(bars)), frame
+        )
+        self.on_demand = bool(user.f_code.co_flags & inspect.CO_GENERATOR)
+        """Whether it is a generator, which may be asked for its first batch in the middle of a step."""
+        names = (*user.f_code.co_names, *user.f_code.co_varnames)
+        self.knows_cycle = any(n == "cycle" or user.f_globals.get(n) is itertools.cycle for n in names)
+
+
+def is_cycled(iterator: object) -> bool:
+    """Whether `itertools.cycle` reads an iterator. This is slow, so ask only if the caller `knows_cycle`."""
+    return any(type(holder) is itertools.cycle for holder in gc.get_referrers(iterator))
