@@ -81,6 +81,8 @@ class Position(Struct):
     layout: Layout
     version: int = VERSION
     epoch: int = 0
+    looks: int = 0
+    """Passes so far that were not epochs, such as a peek. A `StreamingDataset` counts them as epochs."""
     open: bool = False
     """Whether the next pass continues this epoch. If not, the epoch has not begun."""
     batches: int = 0

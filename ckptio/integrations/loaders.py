@@ -1,14 +1,16 @@
 """`resumable` for the loaders of a trainer, which may build them after the resume and read them ahead."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ckptio.resume import randomness
+from ckptio.resume import randomness, updates
+from ckptio.resume.data import callers
 from ckptio.resume.data.fitting import consulted
 from ckptio.resume.data.reach import is_stateful
 from ckptio.resume.loader import Resumable
@@ -54,6 +56,16 @@ def _drawing_from(states: Mapping[str, Any]) -> Iterator[None]:
         randomness.set_all(now)
 
 
+@dataclass(frozen=True)
+class _Resumed:
+    """A restore, and where the script stood then."""
+
+    saved: Mapping[int, Any]
+    saved_world_size: int
+    updates: int
+    stack: callers.Stack
+
+
 class Loader:
     """Stands where the trainer had a loader, and passes for it.
 
@@ -91,6 +103,8 @@ class Loader:
         self._ended = False
         self._mark: dict[str, Any] | None = None
         self._redo: tuple[int, Mapping[str, Any]] | None = None
+        self._resumed: _Resumed | None = None
+        self._before_peek: Mapping[str, Any] | None = None
         self._built = True
 
     @property  # type: ignore[misc]
@@ -114,6 +128,7 @@ class Loader:
         if self.idle:
             return iter(())
         self._resumable.keep_position()
+        before_peek = randomness.get_all() if self._is_peek_after_resume() else None
         if not self.midway:
             self.end_pass()
             self._batches = iter(self._resumable)
@@ -121,7 +136,19 @@ class Loader:
             with _drawing_from(randomness.get_all()):
                 self._batches = iter(self._resumable)
         self.midway = self.restored = False
+        self._before_peek = before_peek
+        if before_peek is None:
+            self._resumed = None
         return self._deliver()
+
+    def _is_peek_after_resume(self) -> bool:
+        """Whether this is a `next(iter(loader))` that the saved run made long before its checkpoint."""
+        resumed = self._resumed
+        if resumed is None or resumed.updates != updates.count():
+            return False
+        stack = callers.stack_of(sys._getframe())
+        is_once = self._resumable.epoch > 0 and not callers.repeats(stack, resumed.stack)
+        return callers.is_within_peek(stack) and (self.midway or is_once)
 
     def _deliver(self) -> Iterator[Any]:
         while self.limit is None or self.taken < self.limit:
@@ -152,9 +179,16 @@ class Loader:
         """The trainer is done with this pass. One that it trained on uses up an epoch."""
         self._batches = self._mark = self._redo = self.limit = None
         self.taken, self.midway, self.restored, self._ended = 0, False, False, False
+        if self._resumed and (random := self._before_peek):
+            resumed, self._before_peek = self._resumed, None
+            self.restore(resumed.saved, resumed.saved_world_size)
+            self._resumed = resumed
+            randomness.set_all(random)
 
     def begin_epoch(self, epoch: int) -> None:
         """A loader that was made in mid-run does not know how many epochs have gone before."""
+        if self._before_peek:  # The peek has got the last batch, and is yet to be taken back.
+            return
         self.end_pass()
         if self._resumable.epoch < epoch:
             self._resumable.load_state_dict(self._resumable.state_dict() | {"epoch": epoch})
@@ -171,8 +205,10 @@ class Loader:
         moved = saved_world_size != place.world_size
         positions = {rank: found["position"] for rank, found in saved.items()}
         apply = resumable.plan_restore(place, positions, saved_world_size)
+        self._before_peek = None
         self.end_pass()
         apply()
+        self._resumed = _Resumed(saved, saved_world_size, updates.count(), callers.stack_of(sys._getframe()))
         own, now = saved[min(saved) if moved else place.rank], resumable.capture(place)
         self.taken, self._ended, self.notes = own["taken"], own["ended"], dict(own["notes"])
         self.midway, self.restored = now["open"] or self._ended, True

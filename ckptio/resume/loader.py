@@ -3,7 +3,6 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar, get_args
 
@@ -18,6 +17,7 @@ from ckptio.resume.data import callers, subclasses
 from ckptio.resume.data.callers import Caller
 from ckptio.resume.data.feed import Feed
 from ckptio.resume.data.fitting import fit
+from ckptio.resume.data.looks import Restored
 from ckptio.resume.data.passes import Pass
 from ckptio.resume.portable import Place, Portable
 
@@ -37,26 +37,6 @@ def resumable(loader: "DataLoader[T] | Resumable[T]", *, after_break: AfterBreak
     every time, restart or not.
     """
     return loader if isinstance(loader, Resumable) else Resumable(loader, after_break=after_break)
-
-
-@dataclass
-class _Restored:
-    """A restored position that training has not yet gone on from.
-
-    On its way back to its loop, a restarted script may look at the loader, to print a sample, say. The saved
-    run did that long before its checkpoint, so such a look is taken back.
-    """
-
-    at: Position
-    updates: int
-    stack: callers.Stack
-    """Where the script restored it."""
-    look: Caller | None = None
-    """Who opened the pass that may yet turn out to be a look."""
-    random: dict[str, Any] | None = None
-    """What taking that pass back sets the global generators to."""
-    certain: bool = False
-    """Whether that pass is known to be a look."""
 
 
 class Resumable(Portable, Generic[T]):
@@ -79,7 +59,8 @@ class Resumable(Portable, Generic[T]):
         self._at = self._feed.between(0)  # Counts only while there is no `_pass`.
         self._pass: Pass | None = None  # The latest pass, until it has finished.
         self._restores = 0
-        self._restored: _Restored | None = None
+        self._evaluations = 0  # Counted as epochs, for lack of any training, since `epoch` was last read.
+        self._restored: Restored | None = None
         updates.watch()
         _wrappers.add(self)
 
@@ -95,7 +76,7 @@ class Resumable(Portable, Generic[T]):
     @property
     def epoch(self) -> int:
         """The epoch in progress, or else the one that begins next."""
-        latest = self._pass
+        latest, self._evaluations = self._pass, 0
         if restored := self._only_looked_at():
             return restored.at.epoch
         if latest is None:
@@ -113,84 +94,75 @@ class Resumable(Portable, Generic[T]):
         evaluates = not torch.is_grad_enabled() and (latest.at if latest else self._at).trains
         is_aside = caller.peeks or evaluates
         outer = latest if latest and latest.running and (latest.stepped or is_aside) else None
-        if latest and (restored := self._untouched()):
-            if restored.certain or (outer is None and self._was_a_look(restored, caller)):
+
+        # The first pass after a restore may turn out to have been a look.
+        restored = self._untrained()
+        if restored and latest:
+            if restored.is_certain_look or (outer is None and restored.was_look(caller)):
                 self._take_back(restored)
                 outer = None
             else:
-                self._restored = None
-        restored = self._untouched()
-        if restored and is_aside and self._is_look(restored, caller):
-            return self._open_look(restored, caller)
-        before = randomness.get_all() if restored else None
+                restored = None
+        resumed = restored is not None
+        self._restored = restored = restored if restored and restored.may_be_look(caller) else None
+        if restored:
+            restored.opened_by, restored.is_certain_look = caller, is_aside
+            restored.random = None if evaluates and not caller.peeks else randomness.get_all()
+            if is_aside:  # A peek shows the next batch. An evaluation gets a whole epoch.
+                return _Batches(
+                    self, self._begin() if caller.peeks else self._begin_afresh(restored), None, caller
+                )
+
         continuing = self._pass is None and self._at.open
         as_saved = continuing and not caller.on_demand
-        batches = _Batches(self, self._begin(as_saved), outer, caller, resumed=restored is not None)
+        batches = _Batches(self, self._begin(as_saved), outer, caller, resumed=resumed)
         # The restarted script has run its way back to this loop, drawing numbers that the saved run drew
         # before its checkpoint: an evaluation at the top of the epoch, say.
         if continuing and (random := randomness.take_restored()) and as_saved:
             randomness.set_all(random)
-        if restored and self._is_look(restored, caller):
-            restored.look, restored.random = caller, randomness.get_all() if continuing else before
-        else:
-            self._restored = None
+            if restored:
+                restored.random = random
         return batches
 
-    def _untouched(self) -> _Restored | None:
-        if self._restored and self._restored.updates != updates.count():
+    def _untrained(self) -> Restored | None:
+        """The latest restore, until training has gone on from it."""
+        if self._restored and self._restored.has_trained:
             self._restored = None
         return self._restored
 
-    def _is_look(self, restored: _Restored, caller: Caller) -> bool:
-        """Whether the uninterrupted run, past its checkpoint, would not have made this pass just to look."""
-        at = restored.at
-        if at.open and (at.trains or self._after_break != "continue"):
-            return True
-        return (at.open or at.epoch > 0) and not callers.repeats(caller.stack, restored.stack)
+    def _only_looked_at(self) -> Restored | None:
+        """The latest restore, if the pass since then counts for nothing."""
+        restored, latest = self._untrained(), self._pass
+        if restored is None or latest is None:
+            return None
+        was_left = restored.is_never_cut_short and not latest.running
+        return restored if restored.is_certain_look or was_left else None
 
-    def _was_a_look(self, restored: _Restored, caller: Caller) -> bool:
-        """A loop that trained nothing was still the real one if it comes round again, having been cut short."""
-        elsewhere = restored.look is not None and restored.look.stack != caller.stack
-        return elsewhere or self._never_cut_short(restored.at)
+    def _something_to_show(self, empty: Pass) -> Pass | None:
+        """For a look that finds no batch left in the saved epoch: a pass from that epoch's beginning."""
+        restored = self._untrained()
+        if not (restored and empty.continued and restored.wants_one_batch()):
+            return None
+        restored.is_certain_look = True
+        return self._begin_afresh(restored)
 
-    def _never_cut_short(self, at: Position) -> bool:
-        return at.trains and not at.restarts and self._after_break == "auto"
-
-    def _only_looked_at(self) -> _Restored | None:
-        restored, latest = self._untouched(), self._pass
-        if (
-            restored
-            and latest
-            and (restored.certain or (self._never_cut_short(restored.at) and not latest.running))
-        ):
-            return restored
-        return None
-
-    def _open_look(self, restored: _Restored, caller: Caller) -> "_Batches[T]":
-        """A peek shows the next batch. An evaluation gets a whole epoch."""
-        restored.look, restored.certain = caller, True
-        restored.random = randomness.get_all() if caller.peeks else None
-        return _Batches(self, self._begin() if caller.peeks else self._begin_afresh(restored), None, caller)
-
-    def _begin_afresh(self, restored: _Restored) -> Pass:
+    def _begin_afresh(self, restored: Restored) -> Pass:
         self._go_to(restored.at)
         self._at = self._feed.between(restored.at.epoch)
         return self._begin()
 
-    def _take_back(self, restored: _Restored) -> None:
-        if restored.random:
-            randomness.set_all(restored.random)
-        random = randomness.get_all()
+    def _take_back(self, restored: Restored) -> None:
+        random = restored.random or randomness.get_all()
         self._go_to(restored.at)
         randomness.set_all(random)
-        restored.look, restored.random, restored.certain = None, None, False
+        restored.opened_by, restored.random, restored.is_certain_look = None, None, False
 
     def _go_to(self, at: Position) -> None:
         if self._pass is not None:
             self._feed.stop(self._pass)
         self._feed.stop_workers()
         self._feed.restore(at)
-        self._at, self._pass = at, None
+        self._at, self._pass, self._evaluations = at, None, 0
 
     def _begin(self, as_saved: bool = False) -> Pass:
         latest = self._pass
@@ -201,6 +173,10 @@ class Resumable(Portable, Generic[T]):
             # As with any loader, a new loop begins at the beginning.
             self._at = latest.snapshot() if continues else self._abandoned(latest)
             self._pass = None
+        if torch.is_grad_enabled():  # They came before the training, and were no epochs of it.
+            self._at.epoch -= self._evaluations
+            self._at.looks += self._evaluations
+            self._evaluations = 0
         self._pass = self._feed.start(self._at, self._place.name, as_saved=as_saved)
         return self._pass
 
@@ -235,13 +211,14 @@ class Resumable(Portable, Generic[T]):
         self._feed.stop(ended)
         if self._pass is not ended:
             return
-        restored = self._untouched()
-        if restored and restored.certain:
+        restored = self._untrained()
+        if restored and restored.is_certain_look:
             self._take_back(restored)
         elif ended.finished:
             is_evaluation = ended.at.trains and not ended.with_gradients
             self._at = self._feed.between(ended.at.epoch + (not is_evaluation), ended)
             self._at.trains |= ended.stepped
+            self._evaluations += not (ended.with_gradients or ended.at.trains)
             self._pass = self._restored = None
 
     def keep_position(self) -> None:
@@ -278,7 +255,7 @@ class Resumable(Portable, Generic[T]):
             self._go_to(at)
             self._place = place
             self._restores += 1
-            self._restored = _Restored(at, updates.count(), callers.stack_of(sys._getframe()))
+            self._restored = Restored(at, self._after_break)
             randomness.take_restored()  # That of an earlier restore. This one's comes after the loaders.
             for note in notes if place.rank == 0 else ():
                 log.warning("Loader %r %s.", place.name, note)
@@ -347,8 +324,8 @@ class _Batches(Iterator[T]):
         except StopIteration:
             if self._cycled_from_midway:
                 raise ConfigError(_cycled(owner._place.name)) from None
-            if self._pass.peeks and self._pass.continued and (restored := owner._only_looked_at()):
-                self._pass = owner._begin_afresh(restored)  # The saved epoch has no batch left to show.
+            if not self.delivered and (afresh := owner._something_to_show(self._pass)):
+                self._pass = afresh
                 return next(self)
             self._pass.finished = True
             self._end()

@@ -1,5 +1,6 @@
 """Loaders built from parts, and a script that reports every batch and every number that it draws."""
 
+import io
 import random
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
@@ -218,6 +219,38 @@ class StartsWhereLoaded(Iterable):
         self.start = state["at"]
 
 
+class HidesItsState(Iterable):
+    """Only `state_dict` reaches its place."""
+
+    def __init__(self, size, noise):
+        super().__init__(size, noise)
+        self.place, self.start = io.StringIO("0"), io.StringIO("0")
+
+    def __iter__(self):
+        at, self.start = int(self.start.getvalue()), io.StringIO("0")
+        self.place = io.StringIO(str(at))
+        for number in self.ids()[at:]:
+            self.place = io.StringIO(str(int(self.place.getvalue()) + 1))
+            yield number, self.noise()
+
+    def state_dict(self):
+        return {"at": self.place.getvalue()}
+
+    def load_state_dict(self, state):
+        self.start = io.StringIO(state["at"])
+
+
+class HidesAndKeepsItsPlace(HidesItsState):
+    def __iter__(self):
+        for number in self.ids()[int(self.place.getvalue()) :]:
+            self.place = io.StringIO(str(int(self.place.getvalue()) + 1))
+            yield number, self.noise()
+        self.place = io.StringIO("0")
+
+    def load_state_dict(self, state):
+        self.place = io.StringIO(state["at"])
+
+
 class Holds(data.IterableDataset):
     """Goes through a pipeline twice, and passes on its state."""
 
@@ -242,7 +275,14 @@ ITERABLE = {
     cls.__name__: cls
     for cls in [
         *(Generates, ReturnsList, Shuffles, Rewinds, RewindsWithState, RewindsAtItsEnd, Delegates),
-        *(MakesCursor, MakesCursorWithState, NamesCursorWithState, StartsWhereLoaded),
+        *(
+            MakesCursor,
+            MakesCursorWithState,
+            NamesCursorWithState,
+            StartsWhereLoaded,
+            HidesItsState,
+            HidesAndKeepsItsPlace,
+        ),
     ]
 } | {"chained": lambda size, noise: Generates(3, noise) + Rewinds(size, noise)}
 
@@ -468,6 +508,17 @@ def closure():
     return collate
 
 
+def with_record():
+    state = {"left": [], "calls": 0}
+
+    def collate(samples):
+        state["calls"] += 1
+        state["left"] = list(state["left"])
+        return state["calls"], pack(state["left"], samples)
+
+    return collate
+
+
 def with_default():
     return lambda samples, left=[]: pack(left, samples)
 
@@ -490,6 +541,7 @@ COLLATORS = {
     "slots": SlottedPacker,
     "state_dict": PackerWithState,
     "closure": closure,
+    "record": with_record,
     "partial": lambda: partial(pack, []),
     "default": with_default,
     "class": with_class_attribute,
@@ -564,7 +616,13 @@ class Recipe:
         )
         # Once a worker has ended, how far torch's others read ahead of a `break` is a matter of timing.
         if recipe.workers and recipe.persistent and recipe.dataset not in INDEXED:
-            if recipe.dataset in ("shuffle", "chained", "interleave", "RewindsAtItsEnd"):
+            if recipe.dataset in (
+                "shuffle",
+                "chained",
+                "interleave",
+                "RewindsAtItsEnd",
+                "HidesAndKeepsItsPlace",
+            ):
                 return replace(recipe, cut=None, peek=False)
             return replace(recipe, size=40, batch_size=4) if recipe.cut or recipe.peek else recipe
         return recipe
@@ -623,9 +681,13 @@ def script(url, recipe, *, wrap=True, seed=0, start=None, save=()):
 def compare(
     url, recipe, restarts, run=lambda function, *arguments, **options: function(*arguments, **options)
 ):
-    """The wrapped loader must give what the bare one gives, straight through and from some of its ticks."""
+    """The wrapped loader must give what the bare one gives, straight through and from some ticks, or so many."""
     bare = run(script, url, recipe, wrap=False)
-    ticks = sorted(random.Random(str(recipe)).sample(range(1, len(bare) - 1), min(restarts, len(bare) - 2)))
+    ticks = restarts
+    if isinstance(restarts, int):
+        ticks = sorted(
+            random.Random(str(recipe)).sample(range(1, len(bare) - 1), min(restarts, len(bare) - 2))
+        )
     assert run(script, url, recipe, save=ticks) == bare, f"{recipe} without a restart"
     for tick in ticks:
         # The restarted run saves too, and the next one goes on from there.

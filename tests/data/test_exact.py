@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 
+import ckptio
+from tests.data import loaders
 from tests.data.host import run
 from tests.data.training import interrupted, resume_everywhere, train
 
@@ -103,6 +105,16 @@ def test_wrapping_changes_nothing(tmp_path, shards, alone_with_streaming, option
         "streaming",
     ]
     run(1, same_as_unwrapped, tmp_path, kinds, shards=shards, **options)
+
+
+def epochs_after_a_peek(shards, wrap):
+    loader = loaders.make("streaming", shards=shards)
+    loader = ckptio.resumable(loader) if wrap else loader
+    return next(iter(loader))[0], [[ids for ids, _ in loader] for _ in range(2)]
+
+
+def test_a_peek_moves_a_streaming_dataset_on_as_it_does_the_bare_one(shards, alone_with_streaming):
+    assert run(1, epochs_after_a_peek, shards, True) == run(1, epochs_after_a_peek, shards, False)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -32,6 +32,12 @@ def test_each_dataset(tmp_path, dataset):
     )
 
 
+def test_epochs_that_are_cut_short(tmp_path):
+    """Tick 3 lies between the first two."""
+    recipes = [Recipe(dataset, cut=2) for dataset in ITERABLE if "Place" in dataset or "State" in dataset]
+    run(1, compare_all, tmp_path, recipes, [3])
+
+
 def test_each_sampler(tmp_path):
     recipes = [replace(Recipe.draw(n, INDEXED, workers=[0]), sampler=name) for n, name in enumerate(SAMPLERS)]
     run(1, compare_all, tmp_path, recipes, 1)

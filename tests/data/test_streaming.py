@@ -96,7 +96,8 @@ def other_job(shards, connection):
 
 
 def beside_another_job(shards):
-    expected = ids(wrap(loaders.streaming_dataset(shards)))
+    other = wrap(loaders.streaming_dataset(shards))
+    _, expected = ids(other), ids(other)  # Streaming counts each loop as an epoch.
     dataset = loaders.streaming_dataset(shards)
     ours, theirs = multiprocessing.Pipe()
     other = multiprocessing.Process(target=other_job, args=(shards, theirs))
@@ -206,7 +207,8 @@ def test_a_streaming_dataset_inside_another_is_replayed_in_its_epoch(shards):
 
 def iterated_twice(shards):
     loader = wrap(loaders.streaming_dataset(shards))
-    expected = ids(wrap(loaders.streaming_dataset(shards)))
+    other = wrap(loaders.streaming_dataset(shards))
+    _, expected = ids(other), ids(other)  # Streaming counts each loop as an epoch.
     batches = older = iter(loader)
     next(batches)
     batches = iter(loader)

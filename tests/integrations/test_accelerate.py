@@ -27,7 +27,7 @@ class Tally:
         self.evaluations = state["evaluations"]
 
 
-def job(url, data="map", accumulate=1, saving=None, life=None, at=None, eager=False, **loading):
+def job(url, data="map", accumulate=1, saving=None, life=None, at=None, eager=False, peek=False, **loading):
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     jobs.seed_all(0)
     config = DataLoaderConfiguration(**loading)
@@ -51,6 +51,9 @@ def job(url, data="map", accumulate=1, saving=None, life=None, at=None, eager=Fa
 
     ckpt = url and ckptio.Checkpointer(url, state_of(accelerator), **saving or {"save_interval": 2})
     step, fate = ckpt.resume() if ckpt else 0, jobs.Fate(life, at)
+    if peek:
+        next(iter(train))
+        accelerator.gradient_state._remove_dataloader(train)
     for _ in range(train.iteration, 2):
         for batch in train:
             if ckpt:
@@ -92,6 +95,13 @@ def test_two_ranks_killed_in_mid_epoch_resume_from_s3(s3_url):
 )
 def test_killed_after_every_update(tmp_path, world, updates, options):
     check_single_steps(world, job, tmp_path, updates, **options)
+
+
+@pytest.mark.parametrize("at", [1, 2, 4])
+def test_a_peek_after_resume_is_taken_back(tmp_path, at):
+    options = {"peek": True, "saving": {"save_interval": 1}}
+    killed(1, job, tmp_path, at=at, **options)
+    assert endings(run(1, job, tmp_path, **options)) == endings(run(1, job, None, **options))
 
 
 def test_a_save_that_would_lose_gradients_is_refused(tmp_path):

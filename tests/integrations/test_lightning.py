@@ -60,6 +60,10 @@ class Module(pl.LightningModule):
                 return [self.loader(jobs.Samples(size), shuffle=True) for size in (22, 13)]
             case "list":
                 return Batches()
+            case "rewinding":
+                return self.loader(jobs.Rewinding(24))
+            case "rewinding batches":
+                return jobs.RewindingWithState(12, batch_size=4)
             case "growing":
                 return self.loader(jobs.Samples(16 + 4 * self.current_epoch), shuffle=True)
             case int(size):
@@ -174,6 +178,8 @@ def test_two_ranks_killed_in_mid_epoch(tmp_path, strategy):
         (6, {"data": "flow"}),
         (6, {"data": "several"}),
         (6, {"data": "list"}),
+        (6, {"data": "rewinding"}),
+        (6, {"data": "rewinding batches"}),
         (4, {"accumulate_grad_batches": 2}),
         (4, {"limit_train_batches": 2}),
         (7, {"data": "growing", "reload_dataloaders_every_n_epochs": 2, "max_epochs": 3}),
@@ -185,6 +191,8 @@ def test_two_ranks_killed_in_mid_epoch(tmp_path, strategy):
         "no length",
         "cycled",
         "iterable",
+        "own iterator",
+        "own iterator of batches",
         "accumulation",
         "limit",
         "reloaded",

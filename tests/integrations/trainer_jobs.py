@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
 import ckptio
 from tests.support.ranks import Died, outcomes, run
@@ -60,6 +60,33 @@ class Flow(IterableDataset):
         if info := get_worker_info():
             order = order[info.id :: info.num_workers]
         return map(sample, order)
+
+
+class Rewinding(IterableDataset):
+    """Its own iterator, over samples or over batches of them."""
+
+    def __init__(self, size, batch_size=None):
+        self.size, self.batch_size = size, batch_size
+
+    def __iter__(self):
+        self.at = 0
+        return self
+
+    def __next__(self):
+        if self.at >= self.size:
+            raise StopIteration
+        samples = [sample(self.at + number) for number in range(self.batch_size or 1)]
+        self.at += len(samples)
+        return default_collate(samples) if self.batch_size else samples[0]
+
+
+class RewindingWithState(Rewinding):
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        assert self.at == 0  # It has been iterated.
+        self.at = state["at"]
 
 
 def network():
@@ -114,12 +141,11 @@ def _unless_failed(results):
 def check_single_steps(world, job, folder, updates, **options):
     """A run that is killed after each update in turn ends as one without ckptio does.
 
-    `resumable` gives other random numbers to an iterable that draws from the global generators, and to
-    torchdata's loader. With those, the run to compare with has ckptio too, but saves only at its end.
+    With `use_stateful_dataloader`, Accelerate itself draws numbers that it does not draw with ckptio. There, the
+    run to compare with has ckptio too, but saves only at its end.
     """
     url, saving = folder / "run", {"save_interval": 1, "background": False, "keep_last": 1}
-    other_numbers = options.get("data") in ("flow", "list") or "use_stateful_dataloader" in options
-    plain = folder / "plain" if other_numbers else None
+    plain = folder / "plain" if "use_stateful_dataloader" in options else None
     whole = run(world, job, plain, saving=saving | {"save_interval": 100}, **options)
     for done in range(1, updates + 1):
         results = _unless_failed(outcomes(world, job, url, life=1, saving=saving, **options))

@@ -94,7 +94,8 @@ class Attributes:
         self._baseline: dict[Path, Any] = {}
         self._data: set[Path] = set()
         self._baseline_states: dict[Path, Any] = {}
-        self._generators: list[Path] = []
+        self._generators: dict[Path, Any] = {}
+        """The owner of each, or None until it has been looked up."""
         self._cache: dict[Path, Any] = {}
         self._deep_searches = 2  # The first may come before any use.
         held, used = list(walk(self._objects, avoid)), self._used()
@@ -104,10 +105,8 @@ class Attributes:
                 self._follow(path, value, whole=True)
         followed = {id(self._at(path)) for path in self._owners}
         for use in used:
-            root, inside_value = (
-                roots[str(use.path[0])],
-                any(p in self._baseline for p in _prefixes(use.path)),
-            )
+            root = roots[str(use.path[0])]
+            inside_value = not self._baseline.keys().isdisjoint(_prefixes(use.path))
             if root.most and use.own and id(use.value) not in followed and not inside_value:
                 self._follow(use.path, use.value, whole=False)
             if root.states and _has_own_state(use):
@@ -116,6 +115,9 @@ class Attributes:
     def _follow(self, path: Path, owner: Any, *, whole: bool) -> None:
         values = self._parts(path, owner, whole)
         for key, value in values.items():
+            if not whole and self._uses[str(path[0])].is_record(value):
+                self._data.add(key)  # Its entries are followed one by one.
+                continue
             try:
                 self._baseline[key] = plain_copy(value, self._roots[str(path[0])].most)
             except (TypeError, RecursionError):
@@ -138,6 +140,7 @@ class Attributes:
 
     def search(self) -> None:
         """Look for generators again, since objects may make theirs on first use."""
+        self._generators = dict.fromkeys(self._generators)
         self._note_generators(walk(self._objects, self._avoid))
         if self._deep_searches:
             self._deep_searches -= 1
@@ -148,10 +151,11 @@ class Attributes:
         for path, value in reached:
             if generators.kind_of(value) and not generators.is_global(value) and id(value) not in known:
                 known.add(id(value))
-                self._generators.append(path)
+                self._generators[path] = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cache": {}}  # A spawned worker finds its own objects.
+        """A spawned worker finds its own objects."""
+        return vars(self) | {"_cache": {}, "_generators": dict.fromkeys(self._generators)}
 
     def __bool__(self) -> bool:
         return bool(self._generators or self._owners or self._baseline_states)
@@ -180,8 +184,14 @@ class Attributes:
 
     def generators(self) -> dict[Path, tuple[str, Any]]:
         """The kind and state of each generator."""
-        current = ((path, self._at(path)) for path in self._generators)
-        return {path: (k, generators.get_state(g)) for path, g in current if (k := generators.kind_of(g))}
+        states = {}
+        for path, owner in self._generators.items():
+            if owner is None:
+                owner = self._generators[path] = self._at(path[:-1]) if len(path) > 1 else self._objects
+            generator = parts_of(owner).get(path[-1])
+            if kind := generators.kind_of(generator):
+                states[path] = (kind, generators.get_state(generator))
+        return states
 
     def set_generators(self, states: Mapping[Any, Any]) -> None:
         for path, (kind, state) in states.items():
@@ -231,7 +241,8 @@ class Attributes:
 
     def restore(self, saved: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> None:
         """Go to a capture, or to a later one that was taken `since` it."""
-        values = self._baseline | saved["values"]
+        # Version 1 followed fewer values, so its silence about one says nothing.
+        values = (self._baseline if "states" in saved else {}) | saved["values"]
         if changes:
             values = {path: v for path, v in values.items() if path not in changes["omitted"]} | changes[
                 "values"

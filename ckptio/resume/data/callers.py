@@ -26,18 +26,36 @@ def stack_of(frame: FrameType) -> Stack:
 
 @lru_cache(maxsize=256)
 def _is_next_of_iter(code: CodeType, offset: int) -> bool:
+    """Whether the code is making one of the two calls in a `next(iter(...))`."""
     if "next" not in code.co_names:
         return False
     before = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    call = before[-1].positions
-    if call is None or call.col_offset is None or "CALL" not in before[-1].opname:
+    call = _start_of(before[-1])
+    if call is None or "CALL" not in before[-1].opname:
         return False
     return any(
-        (outer.argval, inner.argval) == ("next", "iter")
-        and inner.positions is not None
-        and (inner.positions.lineno, inner.positions.col_offset) == (call.lineno, call.col_offset)
+        (outer.argval, inner.argval) == ("next", "iter") and call in (_start_of(outer), _start_of(inner))
         for outer, inner in itertools.pairwise(step for step in before if step.opname in _LOADS)
     )
+
+
+def _start_of(step: dis.Instruction) -> tuple[int | None, int] | None:
+    where = step.positions
+    return None if where is None or where.col_offset is None else (where.lineno, where.col_offset)
+
+
+def is_within_peek(stack: Stack) -> bool:
+    return any(_is_next_of_iter(code, offset) for code, offset in stack)
+
+
+def breaks_at_once(stack: Stack) -> bool:
+    """Whether the innermost place begins a `for` loop that never comes round."""
+    code, offset = stack[-1]
+    following = (step for step in dis.get_instructions(code) if step.offset >= offset)
+    step = next(
+        step for step in following if step.opname not in ("PRECALL", "CALL", "GET_ITER", "EXTENDED_ARG")
+    )
+    return step.opname == "FOR_ITER" and not any(offset < loop.start <= step.offset for loop in _loops(code))
 
 
 @lru_cache(maxsize=256)

@@ -105,27 +105,21 @@ class Feed:
         at = Position(self.order.kind, {}, self.order.layout(), epoch=epoch)
         if after is not None:
             at.trains, at.restarts = after.at.trains, after.at.restarts
+            at.looks = after.at.looks + (epoch == after.at.epoch and after.at.batches > 0)
             if self.loader.persistent_workers:
                 at.seed, at.workers = after.at.seed, after.carried()
-            elif not self.loader.num_workers:
-                at.workers = [Worker(state={"dataset": None})]  # It has been iterated.
         return at
 
     def describe(self, at: Position) -> Position:
         """A copy of a position between epochs, with what the user's objects hold now."""
         at = copy.copy(at)
         at.sampler = copy.copy(at.sampler)
-        at.fingerprint, at.layout, at.total = (
-            self.order.fingerprint(),
-            self.order.layout(),
-            self.order.total(),
-        )
+        at.fingerprint = self.order.fingerprint()
+        at.layout, at.total = self.order.layout(), self.order.total()
         at.epochs = {k: e for k, v in self._epoch_takers.items() if (e := _epoch_of(v)) is not None}
         at.attributes = self.reader.attributes.capture()
-        # A dataset that has been loaded may not show that until it is iterated.
-        if not self.loader.num_workers and not self.reader.idle.loaded:
-            iterated = any("dataset" in (worker.state or ()) for worker in at.workers)
-            at.workers = [Worker(state=copy.deepcopy(self.reader.idle.capture(iterated=iterated)))]
+        if not self.loader.num_workers:
+            at.workers = [Worker(state=copy.deepcopy(self.reader.idle.capture()))]
         self.order.note(at)
         at.fingerprint = self.with_subsets(at.fingerprint)
         return at
@@ -237,7 +231,7 @@ class Feed:
             Begin(
                 saved=copy.deepcopy(worker) if load else None,
                 seek=self._seek(at, number),
-                seed=derive_seed(at.seed, at.epoch, rank, number),
+                seed=derive_seed(at.seed, at.epoch + at.looks, rank, number),
             )
             for number, worker in enumerate(at.workers)
         ]
@@ -256,7 +250,7 @@ class Feed:
     def _seek(self, at: Position, worker: int) -> streams.Seek | None:
         if isinstance(self.order, streams.Streams):
             return self.order.seek(at, worker, next_turn(at.workers))
-        return streams.Seek(at.epoch) if at.kind == "replayed" else None
+        return streams.Seek(at.epoch + at.looks) if at.kind == "replayed" else None
 
     def stop(self, running: Pass) -> None:
         running.stop(keep_workers=self.loader.persistent_workers)

@@ -186,10 +186,22 @@ class Pass:
         """The position from which this pass would continue."""
         if self.running:
             self._look()
-        at = self._order.snapshot(self.at, self._last, self._steps) if self.running else copy.copy(self.at)
+            at = self._order.snapshot(self.at, self._last, self._steps)
+        else:
+            at = self._with_todays_generators(self.at)
         at.trains |= self.stepped
         at.workers, at.draws = _frozen(at.workers), self._tape.stored()
         return at
+
+    def _with_todays_generators(self, at: Position) -> Position:
+        """Others may share them, and have drawn from them since the loop was left."""
+        at = replace(at, sampler=replace(at.sampler, generators=self._order.own.generators()))
+        today = {"generators": self._reader.attributes.generators()}
+        return (
+            replace(at, changes=at.changes | today)
+            if at.changes
+            else replace(at, attributes=at.attributes | today)
+        )
 
     def carried(self) -> list[Worker]:
         """What persistent workers take into the next pass."""

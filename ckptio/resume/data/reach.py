@@ -191,8 +191,13 @@ class Uses:
 
     def reads(self, owner: Any, key: Any) -> bool:
         """Whether the code may read a part of one of its own objects."""
-        whole = isinstance(owner, list | tuple | dict | FunctionType | partial)
-        return whole or key in self.names
+        if self.is_record(owner):
+            return key in self.names or type(owner[key]) not in SCALARS
+        return isinstance(owner, list | tuple | dict | FunctionType | partial) or key in self.names
+
+    def is_record(self, value: Any) -> bool:
+        """Whether it is a dict whose keys the code spells out. It may hold the script's other settings too."""
+        return type(value) is dict and len(value) <= _WIDEST and not self.names.isdisjoint(value)
 
     def _enter(self, value: Any, owner_is_own: bool) -> tuple[bool, Mapping[Any, Any]]:
         """Whether an object is `own`, and the parts of it to go on with."""

@@ -113,7 +113,7 @@ class Reader(Dataset[Reply]):
     def state(self) -> dict[str, Any] | None:
         """What this reader's objects hold, or None while that cannot be resumed from. It may alias them."""
         if self._ended:
-            return self._state_of_copies() | self.idle.capture(iterated=True)
+            return self._state_of_copies() | self.idle.capture()
         if self._kind != "stateful":
             return self._state_of_copies()
         state = {}
@@ -142,9 +142,8 @@ class Reader(Dataset[Reply]):
         else:
             self._iterator = iter(self.dataset)
         self._items = only_next(self._iterator)
-        if self.idle.loaded and not midway:
+        if self.idle.begin_pass() and not midway:
             self._items = self._after_an_end(self._items)
-        self.idle.loaded = False
         has_state = is_stateful(self.dataset) or is_stateful(self._iterator)
         self.may_replay |= self._kind == "stateful" and (bool(self._pipelines.roots) or not has_state)
         self._pipelines = self._pipelines.for_pass(state if midway else None)
@@ -152,7 +151,7 @@ class Reader(Dataset[Reply]):
     def _restore_copies(self, saved: Worker | None) -> dict[str, Any]:
         """Restore what `_state_of_copies` gives, and return the whole of the saved state."""
         if self.in_worker and self._original is None:
-            state = self._state_of_copies() | self.idle.capture(iterated=False)
+            state = self._state_of_copies() | self.idle.capture()
             self._original = Worker(random=generators.get_globals(), state=state)
         if saved is None:
             return {}
@@ -209,7 +208,7 @@ class Reader(Dataset[Reply]):
             self._pipelines.note_read(generators.changed(generators.get_globals(), before))
         if len(samples) < size:
             streams.check_end(self.dataset)
-            self._ended = True
+            self._ended, self.idle.is_midway = True, False
         if not samples or (self._ended and self._drop_last):
             return None, None
         return len(samples), self.collate(samples if self._batched else samples[0])

@@ -234,9 +234,10 @@ class Streams(Order):
         return Deal(at.samples, stop, at.layout.replicas, at.layout.batch_size or 1, self.loader.drop_last)
 
     def seek(self, at: Position, worker: int, turn: int) -> Seek:
+        epoch = at.epoch + at.looks
         if at.dealt:
-            return Seek(at.epoch, self._nodes, deal=self._deal(at), turn=turn)
-        return Seek(at.epoch, self._nodes, at.workers[worker].batches * (at.layout.batch_size or 1))
+            return Seek(epoch, self._nodes, deal=self._deal(at), turn=turn)
+        return Seek(epoch, self._nodes, at.workers[worker].batches * (at.layout.batch_size or 1))
 
     def open(self, at: Position, tape: Tape, seed: Callable[[], bool], name: str) -> Iterator[Step]:
         steps = super().open(at, tape, seed, name)
