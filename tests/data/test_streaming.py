@@ -96,8 +96,7 @@ def other_job(shards, connection):
 
 
 def beside_another_job(shards):
-    other = wrap(loaders.streaming_dataset(shards))
-    _, expected = ids(other), ids(other)  # Streaming counts each loop as an epoch.
+    expected = ids(wrap(loaders.streaming_dataset(shards)))
     dataset = loaders.streaming_dataset(shards)
     ours, theirs = multiprocessing.Pipe()
     other = multiprocessing.Process(target=other_job, args=(shards, theirs))

@@ -241,8 +241,12 @@ class Attributes:
 
     def restore(self, saved: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> None:
         """Go to a capture, or to a later one that was taken `since` it."""
-        # Version 1 followed fewer values, so its silence about one says nothing.
-        values = (self._baseline if "states" in saved else {}) | saved["values"]
+        values = self._baseline
+        if (
+            "states" not in saved
+        ):  # Version 1 followed fewer values, and its silence about others says nothing.
+            values = {path: v for path, v in values.items() if self._was_followed_by_version_1(path[:-1])}
+        values = values | saved["values"]
         if changes:
             values = {path: v for path, v in values.items() if path not in changes["omitted"]} | changes[
                 "values"
@@ -258,6 +262,9 @@ class Attributes:
             if state is not None and not same(_state_of(owner), state):
                 owner.load_state_dict(copy.deepcopy(state))
         self.set_generators(latest["generators"])
+
+    def _was_followed_by_version_1(self, owner: Path) -> bool:
+        return self._owners.get(owner, False) and package_of(type(self._at(owner)).__iter__) != "torch"
 
     def derived(self, saved: Mapping[str, Any], *parts: object) -> dict[str, Any]:
         """What to restore for other ranks or data: the saved counters, and new streams from today's."""

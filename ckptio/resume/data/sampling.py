@@ -229,7 +229,7 @@ class Sampling(Order):
         saved = at.sampler
         count, expected = saved.last or (0, digest_integers([]))
         read, steps.read = saved.taken + saved.ahead, 0
-        steps.read_again(min(1, saved.taken - count), keep=False)
+        steps.read_again(min(self.size or 1, saved.taken - count), keep=False)
         early = self._state() if steps.read else saved.state
         steps.read_again(saved.taken - count, keep=False)
         matches = digest_integers(steps.read_again(saved.taken, keep=True)) == expected
