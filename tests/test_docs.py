@@ -77,9 +77,11 @@ def test_the_loop_of_the_data_page_runs(tmp_path):
         "import torch, ckptio; model = torch.nn.Linear(1, 1); optimizer = torch.optim.SGD(model.parameters())\n"
         "train_loader, eval_loader = (torch.utils.data.DataLoader(range(60)) for _ in 'ab'); epochs = 2"
     )
-    loop, skipping, _ = blocks("docs/data-resume.md", "python")
+    loop, by_steps, skipping, _ = blocks("docs/data-resume.md", "python")
     resumed = f"with ckptio.Checkpointer.from_yaml('run.yaml', state) as ckpt:\n    {skipping}"
     assert run(1, _execute, tmp_path, [given, loop, resumed]) == [100]
+    stepping = f"last_step = 190\nwith ckptio.Checkpointer.from_yaml('run.yaml', state) as ckpt:\n    exec({by_steps!r})"
+    assert run(1, _execute, tmp_path, [given, loop, stepping]) == [190]
 
 
 def test_import_and_export_runs_from_top_to_bottom(tmp_path, monkeypatch, s3_url):
