@@ -80,7 +80,7 @@ def test_the_loop_of_the_data_page_runs(tmp_path):
     loop, by_steps, skipping, _ = blocks("docs/data-resume.md", "python")
     resumed = f"with ckptio.Checkpointer.from_yaml('run.yaml', state) as ckpt:\n    {skipping}"
     assert run(1, _execute, tmp_path, [given, loop, resumed]) == [100]
-    stepping = f"last_step = 190\nwith ckptio.Checkpointer.from_yaml('run.yaml', state) as ckpt:\n    exec({by_steps!r})"
+    stepping = "last_step = 190\n" + resumed.replace(skipping, f"exec({by_steps!r})")
     assert run(1, _execute, tmp_path, [given, loop, stepping]) == [190]
 
 
