@@ -117,6 +117,7 @@ class Reconciliation:
         self._tunables = find_tunables(state)
         self._loaded: dict[str, Any] = {}
         """The state that the checkpoint gave each scheduler."""
+        self._late_loads: list[Callable[[], object]] = []
 
         differences = self._differences(recorded or ScriptSettings())
         self._edits = [edit for edit in differences if edit.old is not UNKNOWN]
@@ -152,6 +153,9 @@ class Reconciliation:
             self._update_groups(name)
             _set_all(optimizer.param_groups, kept_rates.get(name, []))
             self._replay(name)
+        for load in self._late_loads:
+            load()
+
         if self._mode == "match" and self._recorded is None:
             self._check_without_record()
         if self._mode == "checkpoint":
@@ -219,8 +223,10 @@ class Reconciliation:
         if is_replayed or has_new_class:
             return
         if self._taken and isinstance(stored, dict):
-            stored = {**stored, **_copy(self._edited_state(name))}
-        load(stored)
+            # Its loading code may work a rate out from the groups, so they get their new settings first.
+            self._late_loads.append(partial(load, {**stored, **_copy(self._edited_state(name))}))
+        else:
+            load(stored)
 
     def _edited_state(self, name: str) -> dict[str, Any]:
         """The part of a scheduler's first state that the edits have changed. The rest is its saved progress."""
