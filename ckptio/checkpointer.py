@@ -90,6 +90,8 @@ class Checkpointer:
         self._pid, self._closed = os.getpid(), False
         self._is_first_offer = True
         """Whether `maybe_save` has yet to be called."""
+        self._awaits_step = True
+        """Whether no `maybe_save` has come after an optimizer's step yet."""
         self._share = 0
         """About how many bytes this rank will stage."""
         atexit.register(self._close_at_exit)
@@ -214,10 +216,20 @@ class Checkpointer:
         """Save if an interval says so. After SIGTERM or SIGUSR1 to any rank: save, wait and exit."""
         self._check_open()
         step, training = check_step(step), self._training
-        due = self._schedule.due(step, partial(training.window, training.has_stepped()))
-        is_first_offer, self._is_first_offer = self._is_first_offer, False
-        if is_first_offer and not due:
-            self._check_that_saves_will_come()
+        has_stepped = training.has_stepped()
+        due = self._schedule.due(step, partial(training.window, has_stepped))
+        if self._is_first_offer:
+            self._warn_if_never_due()
+        # What cannot be stored should fail now, not after hours. Optimizers make their state at their first step.
+        if (
+            not due
+            and self._schedule.has_interval
+            and (self._is_first_offer or (has_stepped and self._awaits_step))
+        ):
+            with collector_paused():
+                training.check_storable()
+        self._is_first_offer = False
+        self._awaits_step &= not has_stepped
         if not due or (due is Due.SNAPSHOT and not self._saver.keeps_snapshots):
             return None
         # An earlier failure will probably end the job, which is all the more reason to save this step.
@@ -226,12 +238,8 @@ class Checkpointer:
             self._stop(step)
         return future
 
-    def _check_that_saves_will_come(self) -> None:
-        """What would keep the run from being saved should show now, and not after hours of training."""
-        if self.config.save_interval or self.config.memory_interval:
-            with collector_paused():
-                self._training.check_storable()
-        elif self._world.rank == 0:
+    def _warn_if_never_due(self) -> None:
+        if not self._schedule.has_interval and self._world.rank == 0:
             log.warning(
                 "maybe_save will never save, not even on a signal, since no interval is set. Set `save_interval`."
             )

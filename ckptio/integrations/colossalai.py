@@ -75,6 +75,13 @@ class _Partitions(Partitions):
             for group in inner.param_groups
         ]
 
+    def open_window(self) -> str | None:
+        """A step empties both places: the parameters' own gradients under `no_sync`, and the store of reduced ones."""
+        outer = self._outer
+        has_own = any(parameter.grad is not None for parameter in outer.master_to_working_param.values())
+        has_reduced = any(map(outer.get_working_grads_by_group_id, range(len(outer.optim.param_groups))))
+        return "after a backward pass" if has_own or has_reduced else None
+
     def _held(self, master: Tensor, names: Mapping[int, str], entry: str) -> Held:
         parameter = self._outer.master_to_working_param[id(master)]
         group, shape = self._outer.param_to_pg[parameter], tuple(parameter.shape)

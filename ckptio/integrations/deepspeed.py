@@ -310,22 +310,17 @@ class Progress(StandIn):
     def _is_dynamic(self) -> bool:
         return any(getattr(self._scale, flag, False) for flag in ("dynamic", "dynamic_loss_scale"))
 
-    def _refuse_half_a_step(self, verb: str) -> None:
+    def open_window(self) -> str | None:
         engine = self._engine
         if not engine.managed_gradient_accumulation():
             done = private(engine, "_unmanaged_backward_count", "Unmanaged gradient accumulation")
         elif getattr(engine, "_is_gradient_accumulation_boundary", None) is None:
             done = engine.micro_steps % engine.gradient_accumulation_steps()
         else:
-            return  # The caller sets the boundaries, and the engine does not count.
-        if done:
-            raise CheckpointError(
-                f"Cannot {verb} {self.name!r} after {done} of the micro-batches of a step: a checkpoint holds no "
-                f"gradients. Call ckptio only when engine.global_steps has just advanced."
-            )
+            return None  # The caller sets the boundaries, and the engine does not count.
+        return f"after {done} of the micro-batches of a step" if done else None
 
     def capture(self, flat: Flat) -> dict[str, Any]:
-        self._refuse_half_a_step("save")
         state = {key: getattr(self._engine, key) for key in _COUNTERS}
         if self._is_dynamic():
             state["loss_scale"] = {key: getattr(self._scale, key) for key in _LOSS_SCALE}
@@ -334,7 +329,11 @@ class Progress(StandIn):
         return state
 
     def plan_restore(self, saved: Saved) -> Callable[[], object]:
-        self._refuse_half_a_step("restore")
+        if place := self.open_window():
+            raise CheckpointError(
+                f"Cannot restore {self.name!r} {place}: their gradients would stay. "
+                "Call ckptio only when engine.global_steps has just advanced."
+            )
         _, result = saved.restore(self.name, {}, resizable=lambda _: True)
 
         def apply() -> None:

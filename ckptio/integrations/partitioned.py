@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from ckptio.errors import CheckpointError, listed
 from ckptio.format.names import escape
-from ckptio.resume.adapters import StandIn
+from ckptio.resume.adapters import OptimizerView, StandIn
 from ckptio.resume.modules import ModuleState, Named
 from ckptio.resume.optimizers import OptimizerState, is_torchs
 from ckptio.resume.saved import Saved
@@ -52,6 +52,10 @@ class Partitions(ABC):
     @abstractmethod
     def groups(self, asker: StandIn, saved: Saved | None) -> list[Group]:
         """`saved` is the checkpoint that is about to be loaded, if one is."""
+
+    def open_window(self) -> str | None:
+        """As for a `StandIn`."""
+        return None
 
     def restored(self) -> None:  # noqa: B027
         """Called after the masters, and after the optimizer's state, have been put in place."""
@@ -170,6 +174,21 @@ class Moments(StandIn):
 
     def __init__(self, partitions: Partitions) -> None:
         self._partitions = partitions
+
+    def open_window(self) -> str | None:
+        return self._partitions.open_window()
+
+    def optimizer_view(self) -> OptimizerView:
+        groups = self._partitions.groups(self, None)
+        first = groups[0].optimizer
+        return OptimizerView(
+            param_groups=[group.settings for group in groups],
+            defaults=first.defaults,
+            state=first.state,
+            kind=type(first),
+            parameter_names=[[named.key for held in group.held for named in held.named] for group in groups],
+            layout_settings=self._partitions.layout_settings,
+        )
 
     def _join(self, groups: list[Group]) -> tuple[Optimizer, OptimizerState]:
         # Not of the inner optimizer's own class: DeepSpeedCPUAdam frees its C++ half when any copy of it dies.

@@ -4,7 +4,7 @@ Many loops zero their gradients only before the next backward pass, so a save fi
 each optimizer step stamps its gradients with their version, which torch raises at every write in place.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ckptio.resume import updates
+from ckptio.resume.holdings import parameters_of
 
 _STAMP = "_ckptio_used"
 """An attribute of a gradient: its version after the last step, and whether it had outlived the step before."""
@@ -23,12 +24,14 @@ _watches: set["StepWatch"] = set()
 class StepWatch:
     """While it is open, the steps of every optimizer in this process are noticed."""
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, parameters: Iterable[Tensor], buffers: Sequence[Tensor]) -> None:
+        """`buffers` are those in which a framework accumulates gradients. Any optimizer's step uses them."""
+        self._buffers = buffers
         if not _watches:
             # A restart makes these again, since it runs the same code before it builds its checkpointer.
-            _stamp_gradients(parameters)
+            _stamp([*(parameter.grad for parameter in parameters), *buffers])
         _watches.add(self)
-        self._hook = register_optimizer_step_post_hook(_after_step)
+        self._hook = register_optimizer_step_post_hook(self._after_step)
         updates.watch()
         self._updates = updates.count()
 
@@ -36,6 +39,12 @@ class StepWatch:
         """Whether an optimizer has stepped since the last call."""
         before, self._updates = self._updates, updates.count()
         return before != self._updates
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if (
+            not torch.compiler.is_compiling()
+        ):  # A compiled step stays as it is. Its gradients count as pending.
+            _stamp([*(parameter.grad for parameter in parameters_of(optimizer)), *self._buffers])
 
     def close(self) -> None:
         self._hook.remove()
@@ -53,15 +62,8 @@ def is_carried_over(gradient: Tensor) -> bool:
     return bool(getattr(gradient, _STAMP, (None, False))[1])
 
 
-def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling():  # A compiled step stays as it is. Its gradients count as pending.
-        for group in optimizer.param_groups:
-            _stamp_gradients(group["params"])
-
-
-def _stamp_gradients(parameters: Iterable[Tensor]) -> None:
-    for parameter in parameters:
-        gradient = parameter.grad
+def _stamp(gradients: Iterable[Tensor | None]) -> None:
+    for gradient in gradients:
         if gradient is not None and is_pending(gradient):
             # A view of one of DDP's buckets comes back at every step, though the loop has dropped it.
             outlived = hasattr(gradient, _STAMP) and getattr(gradient, "_base", None) is None

@@ -2,12 +2,12 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ckptio.resume.saved import Saved
 from ckptio.tensors.flatten import Flat
@@ -15,6 +15,20 @@ from ckptio.tensors.shards import Leaf
 
 _FRAMEWORKS = ("deepspeed", "megatron", "colossalai")
 _MEGATRON_SHARDS = "megatron.core.dist_checkpointing.mapping"
+
+
+class OptimizerView(NamedTuple):
+    """A framework's optimizers, seen as one of torch's."""
+
+    param_groups: list[dict[str, Any]]
+    """The live groups themselves."""
+    defaults: dict[str, Any]
+    state: dict[Any, Any]
+    kind: type
+    parameter_names: list[list[str]]
+    """For each group."""
+    layout_settings: Collection[str]
+    """Keys of a group that describe this job's layout, and are no hyperparameters."""
 
 
 class StandIn(ABC):
@@ -43,6 +57,18 @@ class StandIn(ABC):
     def expected(self) -> Iterable[tuple[Leaf, int]]:
         """For sizing the staging buffers: tensors, each with how many of its size a save will hold."""
         return ()
+
+    def open_window(self) -> str | None:
+        """Where the framework stands, as in "after a backward pass", if it holds gradients for its next step."""
+        return None
+
+    def gradient_buffers(self) -> Iterable[Tensor]:
+        """Tensors for `accumulation.is_pending` to know about, if the framework itself cannot tell."""
+        return ()
+
+    def optimizer_view(self) -> "OptimizerView | None":
+        """For the `hyperparameters` option, if it stands for an optimizer."""
+        return None
 
 
 def adapt(value: Any) -> Any:

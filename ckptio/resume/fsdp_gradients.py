@@ -9,6 +9,7 @@ from torch import Tensor
 from ckptio.errors import StateMismatchError
 from ckptio.resume.entries import State
 from ckptio.resume.flat_parameters import is_fsdp1
+from ckptio.resume.parameters import modules_and_optimizers
 from ckptio.tensors.shards import is_dtensor
 
 _UNKNOWN_TORCH = "ckptio does not know where this version of torch keeps FSDP's gradients"
@@ -63,9 +64,8 @@ def obstacle(state: State) -> str | None:
 
 def _modules(state: State) -> Iterator[Any]:
     if "torch.distributed.fsdp" in sys.modules:
-        for entry in state.entries:
-            if entry.kind == "module":
-                yield from entry.value.modules()
+        for module in modules_and_optimizers(state)[0]:
+            yield from module.modules()
 
 
 def _parameter_groups(state: State) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """Gradients that a save finds in the middle of an accumulation window. They are stored, and restored by name."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,23 +12,12 @@ from ckptio.format.values import Decoder
 from ckptio.resume import fsdp_gradients
 from ckptio.resume.accumulation import is_carried_over, is_pending
 from ckptio.resume.entries import State
+from ckptio.resume.parameters import all_parameters, named_parameters
 from ckptio.resume.saved import Saved
-from ckptio.resume.trained import optimized_parameters, stored_name
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.shards import as_leaf, is_dtensor
 
 GRADIENTS = "ckptio.gradients"
-
-
-def all_parameters(state: State) -> Iterator[Tensor]:
-    """Every tensor of `state` that can have a gradient. Some come more than once."""
-    yield from optimized_parameters(state)
-    for tensor in state.tensors.values():
-        if isinstance(tensor, Tensor) and tensor.requires_grad and tensor.is_leaf:
-            yield tensor
-    for entry in state.entries:
-        if entry.kind == "module":
-            yield from entry.value.parameters()
 
 
 def has_pending_gradients(state: State) -> bool:
@@ -39,9 +28,17 @@ def has_pending_gradients(state: State) -> bool:
     )
 
 
+def find_obstacle(state: State) -> str | None:
+    """Why the gradients cannot be stored as they are now."""
+    for entry in state.entries:
+        if entry.kind == "stand-in" and (place := entry.value.open_window()):
+            return f"{entry.name!r} stands {place}, and its framework keeps the gradients to itself"
+    return fsdp_gradients.obstacle(state)
+
+
 def capture(state: State, flat: Flat) -> None:
     """Add an entry for the gradients that the next step will use, if there are any."""
-    if obstacle := fsdp_gradients.obstacle(state):
+    if obstacle := find_obstacle(state):
         raise CheckpointError(
             f"Cannot save in the middle of this accumulation window: {obstacle}. Save after the optimizer's "
             "step, or call maybe_save, which waits for that."
@@ -57,7 +54,7 @@ def capture(state: State, flat: Flat) -> None:
 
     value: dict[str, Any] = {"pending": {}, "zero": [], "partial": {}, "unreduced": {}}
     zeros = _find_zeros(needed)
-    for name, parameter in _named_parameters(state).items():
+    for name, parameter in named_parameters(state).items():
         gradient: Any = needed.get(id(parameter))
         if id(parameter) in unreduced:
             value["unreduced"][name] = unreduced[id(parameter)]
@@ -70,25 +67,6 @@ def capture(state: State, flat: Flat) -> None:
             value["pending"][name] = gradient
     flat.buffers = ()
     flat.add([GRADIENTS], "gradients", value)
-
-
-def _named_parameters(state: State) -> dict[str, Tensor]:
-    """A parameter that only an optimizer holds is named by its position."""
-    modules, known = state.modules(loading=False)
-    for module in modules.values():
-        known = module.parameters | known
-    bare = {id(tensor): name for name, tensor in state.tensors.items()}
-    named = {}
-    unnamed = 0
-    for key, parameter in {id(parameter): parameter for parameter in all_parameters(state)}.items():
-        if known.get(key):
-            named[stored_name(known[key][0])] = parameter
-        elif key in bare:
-            named[bare[key]] = parameter
-        else:
-            named[f"#{unnamed}"] = parameter
-            unnamed += 1
-    return named
 
 
 def _find_zeros(gradients: dict[int, Tensor]) -> set[int]:
@@ -127,7 +105,7 @@ class _Plan:
         self.unreduced: dict[int, Tensor] = {}
         self._saved = saved
         stored = self._stored_trees()
-        for name, parameter in _named_parameters(state).items():
+        for name, parameter in named_parameters(state).items():
             if name in stored["unreduced"]:
                 self.unreduced[id(parameter)] = self._read_own(_path("unreduced", name), parameter)
             if name in stored["partial"]:

@@ -16,8 +16,10 @@ from torch import Tensor
 
 from ckptio.errors import StateMismatchError
 from ckptio.log import log
+from ckptio.resume.adapters import OptimizerView
 from ckptio.resume.edits import UNKNOWN, Edit, find_edits, follows_from_ranks, is_same
 from ckptio.resume.entries import State, is_skipped
+from ckptio.resume.parameters import stored_name
 from ckptio.resume.saved import Saved
 from ckptio.resume.settings import (
     CLASS,
@@ -29,7 +31,6 @@ from ckptio.resume.settings import (
     plain_items,
     scheduler_settings,
 )
-from ckptio.resume.trained import stored_name
 from ckptio.resume.tunables import Tunables, can_replay, find_tunables, position_in
 
 _WAYS_ON = (
@@ -87,9 +88,16 @@ def _read_settings(state: State, tunables: Tunables, complete: bool) -> ScriptSe
     for name, optimizer in tunables.optimizers.items():
         settings.optimizers[name] = []
         for position, group in enumerate(optimizer.param_groups):
-            names = [stored_name(named) for p in group.get("params", ()) for named in known.get(id(p), ())]
             values = group_settings(group, getattr(optimizer, "defaults", {}), complete)
-            settings.optimizers[name].append(GroupSettings(names or [f"#{position}"], values))
+            if isinstance(optimizer, OptimizerView):
+                names = optimizer.parameter_names[position]
+                values = {key: value for key, value in values.items() if key not in optimizer.layout_settings}
+            else:
+                parts = (
+                    named for parameter in group.get("params", ()) for named in known.get(id(parameter), ())
+                )
+                names = list(map(stored_name, parts)) or [f"#{position}"]
+            settings.optimizers[name].append(GroupSettings(names, values))
     for name, scheduler in tunables.schedulers.items():
         settings.schedulers[name] = scheduler_settings(scheduler, complete)
     return settings
@@ -132,13 +140,8 @@ class Reconciliation:
         elif refusal := self._refusal(self._edits):
             saved.problems.append(refusal)
 
-    def plan(self, plan_entries: Callable[[], Callable[[], None]]) -> Callable[[], None]:
-        """Plan the restore of the entries. Returns what finishes it, and then applies the decision."""
-        with self._loading_schedulers():  # An entry may look its methods up while it plans.
-            restore_entries = plan_entries()
-        return partial(self._apply, restore_entries)
-
-    def _apply(self, restore_entries: Callable[[], None]) -> None:
+    def apply(self, restore_entries: Callable[[], None]) -> None:
+        """Finish the restore of the entries, and bring their settings in line with the decision."""
         tunables = self._tunables
         # A scheduler that is left as it is keeps its rates too, or it would go on from another's.
         kept_rates = {
@@ -146,7 +149,9 @@ class Reconciliation:
             for name, optimizer in tunables.optimizers.items()
             if any(is_skipped(scheduler, self._skip) for scheduler in tunables.schedulers_of(name))
         }
-        with self._loading_schedulers():
+        with ExitStack() as undo:
+            for name, scheduler in tunables.schedulers.items():
+                undo.enter_context(_intercepting(scheduler, partial(self._load_scheduler, name)))
             restore_entries()
 
         for name, optimizer in tunables.optimizers.items():
@@ -172,7 +177,10 @@ class Reconciliation:
     def _unrecorded(self, differences: list[Edit]) -> list[Edit]:
         """The settings that have no old value. Other keys of a group may be its optimizer's state."""
         keys = {
-            name: _SCHEDULED | constructor_arguments(type(optimizer))
+            name: _SCHEDULED
+            | constructor_arguments(
+                optimizer.kind if isinstance(optimizer, OptimizerView) else type(optimizer)
+            )
             for name, optimizer in self._tunables.optimizers.items()
         }
         unknown = (edit for edit in differences if edit.old is UNKNOWN)
@@ -208,13 +216,6 @@ class Reconciliation:
             and name in self._script.states
             and not is_skipped(name, self._skip)
         }
-
-    @contextmanager
-    def _loading_schedulers(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            for name, scheduler in self._tunables.schedulers.items():
-                undo.enter_context(_intercepting(scheduler, partial(self._load_scheduler, name)))
-            yield
 
     def _load_scheduler(self, name: str, load: Callable[[Any], Any], stored: Any) -> None:
         self._loaded[name] = dict(stored) if isinstance(stored, dict) else {}

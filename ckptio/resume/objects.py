@@ -38,12 +38,13 @@ def accessors(value: Any) -> Accessors | None:
         return value.get_state, value.set_state
     if isinstance(value, np.random.Generator):
         return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
-    if isinstance(value, dict) and not hasattr(type(value), "state_dict"):
-        return (
-            None  # It may give its items as attributes, and raise `KeyError` or make one for any other name.
-        )
-    get, put = getattr(value, "state_dict", None), getattr(value, "load_state_dict", None)
-    return (get, put) if callable(get) and callable(put) and not isinstance(value, type) else None
+    # A dict may give its items as attributes, and raise `KeyError` or make an item for any other name.
+    if isinstance(value, type) or (isinstance(value, dict) and not hasattr(type(value), "state_dict")):
+        return None
+    if all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")):
+        # Looked up at the call: a resume may put a method of its own in front of a scheduler's.
+        return value.state_dict, lambda state: value.load_state_dict(state)
+    return None
 
 
 def may_be_asked_early(value: Any) -> bool:

@@ -50,6 +50,7 @@ class Schedule:
     def __init__(self, world: World, save: Interval, memory: Interval) -> None:
         self.signal = 0
         """The signal that the ranks agreed to stop for."""
+        self.has_interval = bool(save or memory)
         self._world, self._channel = world, world.channel("schedule")
         intervals = {Due.SAVE: save, Due.SNAPSHOT: memory}
         self._steps = [(due, every) for due, every in intervals.items() if isinstance(every, int)]
@@ -76,7 +77,7 @@ class Schedule:
 
         self._signals: SignalHandler | None = None
         self._thread = None
-        if save or memory:
+        if self.has_interval:
             _open.append(self)
             self._signals = SignalHandler(self._on_signal)
             self._channel.watch = self._watch

@@ -1,29 +1,16 @@
 """The parameters that a script trains. A NaN in one of them means that the run has diverged."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from ckptio.format.names import escape
 from ckptio.resume.entries import State
-from ckptio.resume.modules import Named
+from ckptio.resume.holdings import parameters_of
+from ckptio.resume.parameters import modules_and_optimizers, named_parameters
 from ckptio.tensors.divergence import is_finite
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.shards import Leaf, Sharded, Unsupported, as_leaf, parts
-
-
-def stored_name(named: Named) -> str:
-    """The name of a parameter's tensor in a checkpoint."""
-    return f"{named.entry}/{escape(named.key)}" if named.entry else named.key
-
-
-def optimized_parameters(state: State) -> Iterator[Tensor]:
-    """What the optimizers in `state` step on."""
-    for entry in state.entries:
-        if entry.kind == "optimizer":
-            for group in getattr(entry.value, "param_groups", ()):
-                yield from group["params"]
 
 
 class DivergenceWatch:
@@ -52,41 +39,36 @@ class DivergenceWatch:
         self.confirm(state)
         if flat.names != self._all_names:
             self._all_names = list(flat.names)
-            self._watched = _trained_names(state).intersection(flat.names) - self.exempt
+            self._watched = self._find_watched(state, flat)
         flat.trained = self._watched
 
+    def _find_watched(self, state: State, flat: Flat) -> set[str]:
+        """The stored tensors that lie in a trained parameter's memory, under whatever name an entry gave them."""
+        parameters = {
+            name: tensor for name, tensor in named_parameters(state).items() if tensor.requires_grad
+        }
+        # If the optimizers hold only copies of the weights, or are not in `state`, all count that take gradients.
+        modules, optimizers = modules_and_optimizers(state)
+        optimized = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        if any(id(parameter) in optimized for module in modules for parameter in module.parameters()):
+            parameters = {name: tensor for name, tensor in parameters.items() if id(tensor) in optimized}
 
-def _trained_names(state: State) -> set[str]:
-    """Those that an optimizer holds. If it holds only copies, or is not in `state`, all that take gradients."""
-    modules, known = state.modules(loading=False)
-    parameters = [parameter for parameter in optimized_parameters(state) if id(parameter) in known]
-    names = set()
-    if not parameters:
-        for entry in state.entries:
-            if entry.kind == "module":
-                parameters += entry.value.parameters()
-                known = known | modules[entry.name].parameters
-        names = {name for name, tensor in state.tensors.items() if getattr(tensor, "requires_grad", False)}
-    for parameter in parameters:
-        if parameter.requires_grad:
-            names.update(map(stored_name, known.get(id(parameter), ())))
-    return names | _engine_weights(state).keys()
+        storages = {
+            storage
+            for name, tensor in parameters.items()
+            if name not in self.exempt
+            for storage in _storages(tensor)
+        }
+        leaves = zip(flat.names, flat.leaves, strict=True) if storages else ()
+        watched = {name for name, leaf in leaves if not storages.isdisjoint(_storages(leaf))}
+        # A module's own code, or FSDP, may have stored a parameter from other memory.
+        watched |= {*parameters, *_engine_weights(state)}.intersection(flat.names)
+        return watched - self.exempt
 
 
 def _weights(state: State) -> dict[str, Leaf]:
     """Every tensor that is trained, or that the script may unfreeze later."""
-    modules, _ = state.modules(loading=False)
-    held = set(map(id, optimized_parameters(state)))
-    weights = {
-        name: tensor
-        for name, tensor in state.tensors.items()
-        if id(tensor) in held or getattr(tensor, "requires_grad", False)
-    }
-    for name, module in modules.items():
-        for key, value in module.values.items():
-            if isinstance(value, Tensor | Sharded) and f"{name}/{escape(key)}" not in module.buffers:
-                weights[f"{name}/{escape(key)}"] = value
-    return weights | _engine_weights(state)
+    return {**named_parameters(state), **_engine_weights(state)}
 
 
 def _engine_weights(state: State) -> dict[str, Leaf]:
@@ -102,12 +84,16 @@ def _engine_weights(state: State) -> dict[str, Leaf]:
 
 
 def _not_finite(weights: dict[str, Leaf]) -> set[str]:
-    return {name for name, weight in weights.items() if not _is_finite(weight)}
+    return {name for name, weight in weights.items() if not all(map(is_finite, _local_tensors(weight)))}
 
 
-def _is_finite(weight: Leaf) -> bool:
+def _storages(weight: Leaf) -> list[int]:
+    return [tensor.untyped_storage().data_ptr() for tensor in _local_tensors(weight) if tensor.numel()]
+
+
+def _local_tensors(weight: Leaf) -> list[Tensor]:
     try:
         leaf = weight if isinstance(weight, Sharded) else as_leaf(weight)
     except Unsupported:
-        return True  # It has no values yet, or the save will refuse it.
-    return all(is_finite(tensor) for _, tensor in parts(leaf) if tensor.layout is torch.strided)
+        return []  # It has no values yet, or the save will refuse it.
+    return [tensor for _, tensor in parts(leaf) if tensor.layout is torch.strided]

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
+from torch import Tensor
 
 from ckptio.errors import CheckpointError, ConfigError
-from ckptio.resume import fsdp_gradients, gradients, skipping
+from ckptio.resume import gradients, skipping
 from ckptio.resume.accumulation import StepWatch
 from ckptio.resume.entries import State, is_skipped
 from ckptio.resume.foreign.restore import plan_state
 from ckptio.resume.gradients import GRADIENTS
 from ckptio.resume.hyperparameters import Reconciliation, Script
+from ckptio.resume.parameters import all_parameters, modules_and_optimizers
 from ckptio.resume.saved import Saved
 from ckptio.resume.schedule import Window
 from ckptio.resume.script import OWN_ENTRIES, ScriptRecord, read_record
@@ -33,7 +34,7 @@ class TrainingState:
         self._entries, self._world, self._hyperparameters = entries, world, hyperparameters
         state = self.now()
         self._blank = state.blank_optimizer_dicts()
-        self._steps = StepWatch(gradients.all_parameters(state))
+        self._steps = StepWatch(all_parameters(state), _gradient_buffers(state))
         self._divergence = DivergenceWatch()
         self._record = ScriptRecord()
         self._encoded: tuple[ScriptRecord, Flat] | None = None
@@ -68,9 +69,9 @@ class TrainingState:
     def window(self, has_stepped: bool) -> Window:
         """A loop that steps and still has gradients, as a GAN's does, has no better moment to wait for."""
         state = self.now()
-        if fsdp_gradients.obstacle(state):
+        if gradients.find_obstacle(state):
             return Window.UNSTORABLE
-        has_optimizer = any(entry.kind == "optimizer" for entry in state.entries)
+        has_optimizer = bool(modules_and_optimizers(state)[1])
         is_open = has_optimizer and not has_stepped and gradients.has_pending_gradients(state)
         return Window.OPEN if is_open else Window.CLOSED
 
@@ -128,15 +129,14 @@ class TrainingState:
 
         settings = record.settings if record else None
         reconciliation = Reconciliation(self._hyperparameters, self._script, settings, state, saved, left_out)
-        plan_entries = partial(plan_state, saved, state, {*left_out, GRADIENTS}, everything=True)
-        restore_entries = reconciliation.plan(plan_entries)
+        restore_entries = plan_state(saved, state, {*left_out, GRADIENTS}, everything=True)
         # Gradients belong to the weights that gave them, and to the optimizer that was to use them.
         owners = [entry.name for entry in state.entries if entry.kind in ("module", "optimizer")]
         wanted = not any(is_skipped(name, left_out) for name in (GRADIENTS, *owners))
         restore_gradients = gradients.plan_restore(saved, state, wanted)
 
         def apply() -> None:
-            restore_entries()
+            reconciliation.apply(restore_entries)
             restore_gradients()
             self._record = replace(self._record, settings=reconciliation.in_force)
             self._divergence.begin(state, record.not_finite if record and not in_force else None)
@@ -144,3 +144,8 @@ class TrainingState:
                 skipping.report(saved, state, skip, in_force)
 
         return apply
+
+
+def _gradient_buffers(state: State) -> list[Tensor]:
+    stand_ins = (entry.value for entry in state.entries if entry.kind == "stand-in")
+    return [buffer for stand_in in stand_ins for buffer in stand_in.gradient_buffers()]

@@ -27,11 +27,12 @@ class Tunables(NamedTuple):
 
 
 def find_tunables(state: State) -> Tunables:
-    entries = {
-        entry.name: entry.value
-        for entry in state.entries
-        if entry.kind in ("optimizer", "object", "stand-in")
-    }
+    entries = {}
+    for entry in state.entries:
+        if entry.kind in ("optimizer", "object"):
+            entries[entry.name] = entry.value
+        elif entry.kind == "stand-in" and (view := entry.value.optimizer_view()):
+            entries[entry.name] = view
     held: dict[str, Any] = {}
     for name, value in entries.items():
         if not _is_scheduler(value):

@@ -139,3 +139,20 @@ def without_private_names(url):
 
 def test_a_missing_private_name_costs_only_its_feature(tmp_path):
     run(2, without_private_names, tmp_path)
+
+
+def accumulate(url, stage):
+    state = boost(0, stage=stage)
+    with ckptio.Checkpointer(url, state, background=False, save_interval=3) as ckpt:
+        for number in range(1, 7):
+            state["optimizer"].backward(state["model"](DATA).float().square().mean())
+            if number % 2 == 0:
+                state["optimizer"].step()
+                state["optimizer"].zero_grad()
+            ckpt.maybe_save(number)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_save_that_is_due_before_the_step_waits_for_it(tmp_path, stage):
+    run(2, accumulate, tmp_path, stage)
+    assert [info.step for info in ckptio.list_checkpoints(tmp_path)] == [4, 6]

@@ -410,3 +410,38 @@ def steps_on_the_model_itself():
 def test_parameters_that_have_no_masters_are_copied_at_once():
     ((moments_wait, parameters_wait),) = run(1, steps_on_the_model_itself)
     assert moments_wait and not any(parameters_wait)
+
+
+def every_micro_batch(url):
+    engine = jobs.build(2, accumulate=3)
+    with ckptio.Checkpointer(url, {"engine": engine}, background=False, save_interval=2) as ckpt:
+        for number in range(1, 7):
+            engine.backward(engine(torch.zeros(2, dtype=torch.long)))
+            engine.step()
+            ckpt.maybe_save(number)
+
+
+def test_a_save_that_is_due_inside_a_step_waits_for_its_end(tmp_path):
+    run(2, every_micro_batch, tmp_path)
+    assert [info.step for info in ckptio.list_checkpoints(tmp_path)] == [3, 6]
+
+
+def with_warm_up(url, stage, length, until, decay=0.01, **options):
+    scheduler = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.05, "warmup_num_steps": length}}
+    optimizer = lambda groups: torch.optim.AdamW(groups, weight_decay=decay)  # noqa: E731
+    engine = jobs.build(stage, scheduler=scheduler, optimizer=optimizer)
+    with ckptio.Checkpointer(url, {"engine": engine}, background=False, **options) as ckpt:
+        jobs.train(engine, until - ckpt.resume())
+        ckpt.save(until)
+    return engine.get_lr(), engine.basic_optimizer.param_groups[0]["weight_decay"]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_edited_config_is_refused_or_taken(tmp_path, stage):
+    url = tmp_path / "run"
+    run(1, with_warm_up, url, stage, 20, 4)
+    (refusal,) = outcomes(1, with_warm_up, url, stage, 40, 4, decay=0.2)
+    assert "warmup_num_steps of 'engine/scheduler' was 20 and is now 40" in str(refusal)
+    assert "weight_decay of group 0 of 'engine/optimizer' was 0.01 and is now 0.2" in str(refusal)
+    edited = run(1, with_warm_up, url, stage, 40, 4, decay=0.2, hyperparameters="script")
+    assert edited == run(1, with_warm_up, tmp_path / "straight", stage, 40, 4, decay=0.2)
