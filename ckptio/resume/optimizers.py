@@ -35,6 +35,8 @@ _CONVERTED = "ckptio.converted"
 """The keys of a parameter's state that the optimizer's own `state_dict` gave in another form."""
 _SPREAD = "ckptio.placements"
 """By parameter and key: the placements of DTensors that are not spread as their parameter is."""
+_DTENSORS = "ckptio.dtensors"
+"""True if an optimizer that is not torch's own has DTensors in its state."""
 
 
 def local(optimizer: Optimizer) -> Optimizer:
@@ -131,7 +133,11 @@ class OptimizerState:
             for found, group in zip(settings, self._outer.param_groups, strict=True)
         ]
         tree = {**packed, "state": state, "param_groups": Inline(groups), "type": family(self._optimizer)}
-        notes = {_LOOSE: loose, _CONVERTED: list(converted), _SPREAD: spreads}
+        notes: dict[str, Any] = {_LOOSE: loose, _CONVERTED: list(converted), _SPREAD: spreads}
+        if not is_torchs(type(self._optimizer)):
+            notes[_DTENSORS] = any(
+                is_dtensor(value) for values in state.values() for value in values.values()
+            )
         return tree | {key: note for key, note in notes.items() if note}
 
     def _capture_state(
@@ -194,7 +200,7 @@ class OptimizerState:
             for ranks, tree in variants
         ]
         trees = saved.merge(rest, self.name, None, saved.settle)
-        states = trees.pop("state")
+        states, had_dtensors = trees.pop("state"), bool(trees.pop(_DTENSORS, False))
         extra = saved.decode(trees, self.name, fresh_beside(saved, next(iter(self._parameters), None)))
         spreads = extra()[_SPREAD] if _SPREAD in trees else {}
         custom = loads_itself(self._optimizer)
@@ -205,7 +211,9 @@ class OptimizerState:
                 if held:
                     # Code of its own may reset the live tensors before it takes the saved ones.
                     live = {} if custom else self._optimizer.state.get(parameter, {})
-                    planned[parameter] = ParameterState(saved, self._optimizer, group, parameter, live)
+                    planned[parameter] = ParameterState(
+                        saved, self._optimizer, group, parameter, live, had_dtensors
+                    )
                 for named in held:
                     prefix = f"{self.name}/state/{escape(named.key)}"
                     planned[parameter].plan(named, prefix, states[named.key], spreads.get(named.key, {}))

@@ -31,9 +31,10 @@ class ParameterState:
         group: dict[str, Any],
         parameter: Tensor,
         live: Mapping[Any, Any],
+        had_dtensors: bool,
     ) -> None:
         self._saved, self._group, self._parameter, self._live = saved, group, parameter, live
-        self._is_torchs = is_torchs(type(optimizer))
+        self._is_torchs, self._had_dtensors = is_torchs(type(optimizer)), had_dtensors
         self._tensors: dict[Any, Tensor] = {}
         self._getters: dict[Any, Callable[[], Any] | None] = {}
         """By key, in the saved order: what gives a value that is not just a tensor."""
@@ -111,6 +112,8 @@ class ParameterState:
         parameter: Any = self._parameter
         if self._is_torchs or not is_dtensor(parameter):
             return False
+        if self._had_dtensors and copy.shape == parameter.shape:
+            return False  # It is by rank, if at all, because its replicas differed.
         by_rank = 0 < len(copy.ranks) < parameter.device_mesh.size()
         return bool(by_rank or copy.shape == local_shard(parameter).shape != parameter.shape)
 

@@ -80,6 +80,39 @@ def test_replicas_that_differed_are_refused_at_another_world_size_until_they_agr
         run(1, _load_each, url, "plain", [3])
 
 
+class Momentum(torch.optim.Optimizer):
+    """Not torch's own, so that nothing is known of its state."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            moment = self.state[parameter].setdefault("exp_avg", torch.zeros_like(parameter))
+            parameter.sub_(moment.lerp_(parameter.grad, 0.1))
+
+
+def _with_noisy_moments(url, stop):
+    torch.manual_seed(0)
+    model = build("hsdp")["model"]
+    state = {"model": model, "optimizer": Momentum(model.parameters())}
+    with ckptio.Checkpointer(url, state, background=False) as checkpointer:
+        for _ in range(checkpointer.resume(), stop):
+            model(torch.randn(3, 7)).square().mean().backward()
+            state["optimizer"].step()
+            state["optimizer"].zero_grad()
+            _local(state)[-1].add_(rank())
+        checkpointer.save(stop)
+    return _values(state)
+
+
+def test_another_optimizers_dtensors_stay_dtensors_when_their_replicas_differ(url):
+    expected = run(4, _with_noisy_moments, url / "whole", 2)
+    run(4, _with_noisy_moments, url / "cut", 1)
+    assert_same(run(4, _with_noisy_moments, url / "cut", 2), expected)
+
+
 def _wide(url, change):
     relay.WORTH_FROM = 1 << 20
     torch.manual_seed(0)

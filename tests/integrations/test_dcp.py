@@ -144,6 +144,18 @@ def across_placements(url):
     assert_equal([loaded["w"].full_tensor(), loaded["few"]], [FULL.double(), FULL[:1]])
 
 
+def with_untrue_replicas(url):
+    own = FULL + dist.get_rank()
+    dcp.save({"w": DTensor.from_local(own, mesh(), [Replicate()])}, storage_writer=Writer(url))
+    loaded = {"w": DTensor.from_local(torch.zeros_like(own), mesh(), [Replicate()])}
+    dcp.load(loaded, storage_reader=Reader(url))
+    assert_equal(loaded["w"].to_local(), own)
+
+
+def test_each_rank_gets_its_own_replica_of_a_dtensor_back(tmp_path):
+    run(2, with_untrue_replicas, tmp_path)
+
+
 def test_replicas_are_stored_once_and_any_placement_loads(tmp_path):
     run(4, across_placements, tmp_path)
 

@@ -93,14 +93,10 @@ class Writer(Storage, StorageWriter):
     def _capture(self, plan: SavePlan, planner: Any) -> Flat:
         items, paths = plan.items, None
         if type(planner).create_global_plan is DefaultSavePlanner.create_global_plan:
-            # DCP keeps any one rank's copy of what is not sharded. Offer all, and let digests decide.
+            # DCP keeps any one rank's copy of a replica. Offer all, and let digests decide.
             own = self._own if self._own and self._own.usable else _cached_plan(planner)
-            shards = [item for item in items if item.type is WriteItemType.SHARD]
-            items = [item for item in own.items if item.type is not WriteItemType.SHARD] + shards
-            offered, paths = own.items, own.planner_data if planner.flatten_state_dict else None
-        else:
-            offered = items
-        values: dict[str, Any] = {item.index.fqn: _nothing_of(item) for item in offered}
+            items, paths = own.items, own.planner_data if planner.flatten_state_dict else None
+        values: dict[str, Any] = {item.index.fqn: _nothing_of(item) for item in items}
         for item in items:
             values[item.index.fqn] = _resolve(item, planner, values[item.index.fqn])
         flat = Flat()
