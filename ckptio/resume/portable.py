@@ -1,7 +1,7 @@
 """The contract for state that knows how to follow a run to another world size."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -41,3 +41,13 @@ class Portable(ABC):
         only at the ranks that matter. Nothing may change before the returned function is called,
         which happens once every rank has read and checked the whole checkpoint.
         """
+
+
+class Divisible(Portable):
+    """An entry of named parts, such as a trainer's loaders. `skip` may name one of them, as in "data/train"."""
+
+    def __init__(self, skip: Collection[str] = ()) -> None:
+        self.skip = frozenset(skip)
+        """Names that it adds to the `skip` of each resume."""
+        self.left_out: Collection[str] = self.skip
+        """What the load at hand leaves as it is. A resume sets this before `plan_restore`."""

@@ -15,6 +15,7 @@ from ckptio.resume.foreign.restore import plan_state
 from ckptio.resume.gradients import GRADIENTS
 from ckptio.resume.hyperparameters import Reconciliation, Script
 from ckptio.resume.parameters import all_parameters, modules_and_optimizers
+from ckptio.resume.portable import Divisible
 from ckptio.resume.saved import Saved
 from ckptio.resume.schedule import Window
 from ckptio.resume.script import OWN_ENTRIES, ScriptRecord, read_record
@@ -113,8 +114,11 @@ class TrainingState:
         """A restart repeats the job's first resume. Later ones are the script's answer to something."""
         self.spent_skips = set()
         if not self.has_begun:
-            self._script, self.has_begun = Script(self.now()), True
-            self._record = ScriptRecord(sorted(skip), step, branched, self._script.settings)
+            state = self.now()
+            self._script, self.has_begun = Script(state), True
+            self._record = ScriptRecord(
+                sorted(_with_parts(state, skip)), step, branched, self._script.settings
+            )
 
     def plan_restore(
         self, saved: Saved, skip: Collection[str], postponed: Collection[str], is_own: bool
@@ -122,10 +126,13 @@ class TrainingState:
         """`postponed` entries are left for a later resume. `is_own` is false for a `load_path`."""
         assert self._script is not None
         state = self.now()
+        skip = _with_parts(state, skip)
         record = read_record(saved.checkpoint, saved.rank if saved.same_world else None)
         in_force = skipping.names_in_force(saved, state, skip, record.skip if record and is_own else ())
         self.spent_skips = set(skip) - in_force
         left_out = {*in_force, *postponed}
+        for divisible in _divisibles(state):
+            divisible.left_out = left_out
 
         settings = record.settings if record else None
         reconciliation = Reconciliation(self._hyperparameters, self._script, settings, state, saved, left_out)
@@ -144,6 +151,14 @@ class TrainingState:
                 skipping.report(saved, state, skip, in_force)
 
         return apply
+
+
+def _divisibles(state: State) -> list[Divisible]:
+    return [entry.value for entry in state.entries if isinstance(entry.value, Divisible)]
+
+
+def _with_parts(state: State, skip: Collection[str]) -> set[str]:
+    return set(skip).union(*(divisible.skip for divisible in _divisibles(state)))
 
 
 def _gradient_buffers(state: State) -> list[Tensor]:
