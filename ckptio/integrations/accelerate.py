@@ -10,6 +10,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 from ckptio.errors import ConfigError
 from ckptio.integrations.driver import TrainerState
 from ckptio.integrations.loaders import DATA, Loader, Loaders
+from ckptio.integrations.private import require
 from ckptio.resume import updates
 
 
@@ -19,6 +20,9 @@ def state_of(accelerator: Any, *, skip_loaders: Iterable[int] = ()) -> dict[str,
     Loaders are numbered in the order that they were prepared. Those in `skip_loaders` begin afresh.
     """
     check_engine(accelerator)
+    require(
+        accelerator, ("_dataloaders", "_models", "_optimizers", "_schedulers", "_custom_objects"), "state_of"
+    )
     loaders = Loaders([f"{DATA}/{number}" for number in skip_loaders])
     for number, loader in enumerate(accelerator._dataloaders):
         follow(loaders, str(number), loader)
@@ -56,6 +60,8 @@ def follow(loaders: Loaders, name: str, prepared: Any) -> Loader:
     if not issubclass(kind, DataLoaderShard | DataLoaderDispatcher):
         raise ConfigError(f"The loader {name!r} is a {kind.__name__} that Accelerate has not prepared.")
     dispatches = issubclass(kind, DataLoaderDispatcher)
+    if dispatches:
+        require(prepared, ("_drop_last",), "Resuming a dispatching loader")
     # Both kinds read one step ahead. A dispatcher reads that step for all ranks, on the first.
     ahead = prepared.state.num_processes if dispatches and not prepared.split_batches else 1
     prepared.base_dataloader = inner = loaders.adopt(name, prepared.base_dataloader, ahead)

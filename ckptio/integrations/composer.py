@@ -22,6 +22,7 @@ from ckptio.errors import CheckpointError, ConfigError
 from ckptio.integrations.composer_stoppers import Stoppers
 from ckptio.integrations.driver import Driver, TrainerState, by_class
 from ckptio.integrations.loaders import Loader
+from ckptio.integrations.private import require
 from ckptio.resume.data.order import length
 from ckptio.resume.data.streams import is_streaming
 
@@ -70,6 +71,7 @@ class CkptioCallback(Driver, Callback):  # type: ignore[misc]
         return cls(**{**read_yaml(path, overrides, composer=composer_yaml.for_callback), **overrides})
 
     def init(self, state: State, logger: Any) -> None:
+        require(state, ("_iteration_length",), "ckptio's callback")
         self._reset()
         name = None if _MADE_UP_NAME.fullmatch(state.run_name) else state.run_name
         self._places = {key: composer_yaml.fill(self._options.get(key), name) for key in ("url", "load_path")}

@@ -25,10 +25,10 @@ from ckptio.integrations.partitioned import (
     Moments,
     Partitions,
     Weights,
-    private,
     slice_of,
     team_of,
 )
+from ckptio.integrations.private import private
 from ckptio.log import log
 from ckptio.resume.adapters import StandIn
 from ckptio.resume.modules import ModuleState, Named, as_it_is

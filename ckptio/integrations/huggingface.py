@@ -20,6 +20,7 @@ from ckptio.config import Config
 from ckptio.errors import ConfigError
 from ckptio.integrations.accelerate import bare, check_engine, follow
 from ckptio.integrations.driver import Driver, TrainerState, by_class, shadow
+from ckptio.integrations.private import require
 from ckptio.resume.data.order import length
 from ckptio.store.catalog import list_checkpoints
 
@@ -40,6 +41,7 @@ class CkptioCallback(Driver, TrainerCallback):  # type: ignore[misc]
 
     def attach(self, trainer: Any) -> Self:
         check_engine(trainer.accelerator)
+        require(trainer, ("_maybe_log_save_evaluate", "_save_checkpoint"), "ckptio's callback")
         if trainer.args.auto_find_batch_size:
             raise ConfigError(
                 "`auto_find_batch_size` restarts training with other batches. Set the size instead."
@@ -112,6 +114,7 @@ class CkptioCallback(Driver, TrainerCallback):  # type: ignore[misc]
                 f"{args.output_dir} holds one of the Trainer's own checkpoints, which ckptio cannot continue. Start "
                 "from its weights with from_pretrained, and leave resume_from_checkpoint out."
             )
+        # Only the loss and the speed that the Trainer logs depend on these.
         trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
         trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen
         shadow(self._undo, loader, "set_epoch", lambda set_epoch, _: set_epoch(self._epoch))

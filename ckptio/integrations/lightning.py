@@ -19,6 +19,7 @@ from typing import Any
 from ckptio.errors import ConfigError
 from ckptio.integrations.driver import Driver, TrainerState, shadow
 from ckptio.integrations.loaders import Loader
+from ckptio.integrations.private import private, require
 from ckptio.resume.data.order import length
 
 # Lightning comes as two packages, and the Trainer of one refuses the callbacks of the other. So the callback is
@@ -33,6 +34,22 @@ def _classes(*names: str) -> tuple[Any, ...]:
 
 
 _OWN = "ckptio"
+_FEATURE = "ckptio's callback"
+_PRIVATE_NAMES = (
+    "_run_sanity_check",
+    "_accelerator_connector.cluster_environment",
+    "_checkpoint_connector._loaded_checkpoint",
+    "_checkpoint_connector._restore_modules_and_callbacks",
+    "_logger_connector._callback_metrics",
+    "_signal_connector._slurm_sigusr_handler_fn",
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop._should_accumulate",
+)
+"""Of the Trainer."""
 _SUMS = ("value", "cumulated_batch_size")
 
 
@@ -49,8 +66,10 @@ class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         finders = _classes("callbacks.LearningRateFinder", "callbacks.BatchSizeFinder")
         tuners = [callback for callback in trainer.callbacks if isinstance(callback, finders)]
-        if stage != "fit" or trainer.fast_dev_run or any(tuner._early_exit for tuner in tuners):
+        is_tuning = any(private(tuner, "_early_exit", "Tuner") for tuner in tuners)
+        if stage != "fit" or trainer.fast_dev_run or is_tuning:
             return
+        require(trainer, _PRIVATE_NAMES, _FEATURE)
         if tuners:
             raise ConfigError(
                 f"{type(tuners[0]).__name__} would search again at every restart. Run Tuner(trainer) before fit()."
@@ -131,7 +150,7 @@ class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore
         }
         saved[_OWN] = {
             "loaders made at": int(fit._last_train_dl_reload_epoch),
-            "consumed": getattr(fit._combined_loader._iterator, "_consumed", None),
+            "consumed": _consumed(fit),
             "callback_metrics": dict(trainer._logger_connector._callback_metrics),
             "sums": self._sums | sums,
             "switched": {
@@ -139,7 +158,10 @@ class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore
                 for key, switch in _switches(module).items()
                 if getattr(*switch) != self._as_built.get(key)
             },
-            "metrics": {name: (m.metric_state, m._update_count) for name, m in _metrics(module).items()},
+            "metrics": {
+                name: (metric.metric_state, private(metric, "_update_count", "Saving a metric"))
+                for name, metric in _metrics(module).items()
+            },
         }
         return saved
 
@@ -239,9 +261,8 @@ class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore
     def on_train_batch_start(self, trainer: Any, *args: Any) -> None:
         if self.checkpointer and self._midway:
             self._midway = False
-            # Which of several cycled loaders have come to their end in this epoch.
             if self._consumed:
-                flags = trainer.fit_loop._combined_loader._iterator._consumed
+                flags = _consumed(trainer.fit_loop)
                 flags[:] = map(max, flags, self._consumed)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
@@ -284,6 +305,14 @@ class CkptioCallback(Driver, *_classes("callbacks.Checkpoint")):  # type: ignore
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         with self._undo:
             self._close()
+
+
+def _consumed(fit_loop: Any) -> Any:
+    """Which of several cycled loaders have come to their end in this epoch. `None` if they are not cycled."""
+    iterator = private(fit_loop._combined_loader, "_iterator", _FEATURE)
+    if iterator is None or private(fit_loop._combined_loader, "_mode", _FEATURE) != "max_size_cycle":
+        return None
+    return private(iterator, "_consumed", _FEATURE)
 
 
 def _finetunes(trainer: Any) -> bool:

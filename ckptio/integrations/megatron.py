@@ -31,6 +31,7 @@ from ckptio.integrations.megatron_shards import (
 from ckptio.integrations.megatron_shards import unwrap as unwrap
 from ckptio.integrations.partitioned import Group, Held, Masters, Moments, Partitions
 from ckptio.log import log
+from ckptio.resume.accumulation import is_pending
 from ckptio.resume.adapters import StandIn
 from ckptio.resume.entries import RANDOM
 from ckptio.resume.modules import Named
@@ -102,12 +103,9 @@ class Model(ShardedState):
     @cached_property
     def _bucket_groups(self) -> list[Any]:
         """Those of the data parallel wrappers, if a distributed optimizer divides them among the ranks."""
-        optimizers = [
-            link for peer in self.peers.values() if isinstance(peer, Progress) for link in peer.chain
-        ]
         wrappers = [
             *self.chunks,
-            *(chunk for link in optimizers for chunk in getattr(link, "model_chunks", ())),
+            *(chunk for link in _links(self.peers) for chunk in getattr(link, "model_chunks", ())),
         ]
         mine = {id(_bare(chunk)) for chunk in self.chunks}
         return [
@@ -137,6 +135,22 @@ class Model(ShardedState):
     @cached_property
     def _gathers_late(self) -> bool:
         return any(group.ddp_config.overlap_param_gather for group in self._bucket_groups)
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return [
+            buffer.grad_data
+            for chunk in self.chunks
+            if hasattr(chunk, "expert_parallel_buffers")
+            for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers)
+        ]
+
+    def open_window(self) -> str | None:
+        """The buffers are zeroed only before the next backward pass, so their values alone do not tell."""
+        # An overflow makes all ranks drop the gradients with no step.
+        if any(getattr(link, "found_inf", False) for link in _links(self.peers)):
+            return None
+        has_new = any(is_pending(buffer) and buffer.any() for buffer in self.gradient_buffers())
+        return "after a backward pass" if has_new else None
 
     def is_buffer(self, piece: Piece) -> bool:
         return not isinstance(piece.source, nn.Parameter) and piece.shape == tuple(piece.shard.local_shape)
@@ -175,6 +189,11 @@ class Model(ShardedState):
                 "step. Put the model into `state` with its DistributedDataParallel wrapper."
             )
         master.detach().view(-1).copy_(parameter.detach().view(-1)[low:high])
+
+
+def _links(peers: Mapping[str, StandIn]) -> list[Any]:
+    """The optimizers that the state's Megatron optimizers are chained from."""
+    return [link for peer in peers.values() if isinstance(peer, Progress) for link in peer.chain]
 
 
 def _models(peers: Mapping[str, StandIn]) -> list[Model]:

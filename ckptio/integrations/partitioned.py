@@ -61,16 +61,6 @@ class Partitions(ABC):
         """Called after the masters, and after the optimizer's state, have been put in place."""
 
 
-def private(owner: object, name: str, feature: str) -> Any:
-    """A framework's private attribute, without which `feature` cannot be exact."""
-    if not hasattr(owner, name):
-        raise CheckpointError(
-            f"{feature} is not supported with this version of {type(owner).__module__.partition('.')[0]}: its "
-            f"{type(owner).__name__} has no `{name}`. Upgrade ckptio, or use the version that its docs name."
-        )
-    return getattr(owner, name)
-
-
 def team_of(group: Any) -> int:
     return min(dist.get_process_group_ranks(group or dist.group.WORLD)) if dist.is_initialized() else 0
 

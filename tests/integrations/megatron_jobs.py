@@ -132,6 +132,10 @@ class Trainer:
         self.state = {"model": model, "optimizer": self.optimizer, "scheduler": self.scheduler}
 
     def step(self, tokens):
+        self.backward(tokens)
+        self.update()
+
+    def backward(self, tokens):
         """`tokens` is this data parallel rank's share of a batch."""
 
         def loss(losses):
@@ -153,6 +157,8 @@ class Trainer:
             seq_length=LENGTH,
             micro_batch_size=1,
         )
+
+    def update(self):
         if self.optimizer.step()[0]:
             self.scheduler.step(1)
 

@@ -328,3 +328,38 @@ def sharded_example(folder, seed, epochs):
 def test_the_manuals_examples(tmp_path):
     manual.check_example(2, example, tmp_path / "objects", [2, 4])
     manual.check_example(1, sharded_example, tmp_path / "dict", [1, 2])
+
+
+def offer_around_the_step(url, layout):
+    trainer = jobs.Trainer(**layout)
+    with ckptio.Checkpointer(url, trainer.state, background=False, save_interval=1) as ckpt:
+        for number in (1, 3):
+            trainer.backward(torch.ones(2, jobs.LENGTH, dtype=torch.long))
+            ckpt.maybe_save(number)
+            trainer.update()
+            ckpt.maybe_save(number + 1)
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"dtype": torch.float32, "distributed": False}], ids=["masters", "plain"]
+)
+def test_a_save_that_is_due_before_the_step_waits_for_it(tmp_path, layout):
+    run(2, offer_around_the_step, tmp_path, layout)
+    assert [info.step for info in ckptio.list_checkpoints(tmp_path)] == [2, 4]
+
+
+def with_decay(url, decay_steps, until, **options):
+    trainer = jobs.Trainer()
+    trainer.scheduler.lr_decay_steps = decay_steps
+    with ckptio.Checkpointer(url, trainer.state, background=False, **options) as ckpt:
+        trainer.train(until - ckpt.resume())
+        ckpt.save(until)
+    return [group["lr"] for group in trainer.optimizer.param_groups]
+
+
+def test_an_edited_schedule_is_refused_or_taken(tmp_path):
+    run(1, with_decay, tmp_path / "run", 30, 4)
+    (refusal,) = outcomes(1, with_decay, tmp_path / "run", 60, 4)
+    assert "lr_decay_steps of 'scheduler' was 30 and is now 60" in str(refusal)
+    edited = run(1, with_decay, tmp_path / "run", 60, 4, hyperparameters="script")
+    assert edited == run(1, with_decay, tmp_path / "straight", 60, 4)
