@@ -139,12 +139,17 @@ class Resumable(Portable, Generic[T]):
         return restored if restored.is_certain_look or was_left else None
 
     def _something_to_show(self, empty: Pass) -> Pass | None:
-        """For a look that finds no batch left in the saved epoch: a pass from that epoch's beginning."""
+        """For a look that finds no batch left: another pass, from the epoch's beginning."""
         restored = self._untrained()
-        if not (restored and empty.continued and restored.wants_one_batch()):
+        if not (restored and restored.wants_one_batch()):
             return None
         restored.is_certain_look = True
-        return self._begin_afresh(restored)
+        if empty.continued:
+            return self._begin_afresh(restored)
+        # A sampler or a dataset that keeps its place between loops has only now gone back to its beginning.
+        self._feed.stop(empty)
+        self._at, self._pass = self._feed.between(restored.at.epoch, empty), None
+        return self._begin()
 
     def _begin_afresh(self, restored: Restored) -> Pass:
         self._go_to(restored.at)
@@ -301,7 +306,7 @@ class _Batches(Iterator[T]):
         self._restores, self._resumed = owner._restores, resumed
         self._may_be_cycled, self._cycled_from_midway = caller.knows_cycle, False
         running.peeks = caller.peeks
-        self.delivered = 0
+        self.delivered, self._retries = 0, 2
 
     def __len__(self) -> int:
         return len(self._owner)
@@ -324,8 +329,8 @@ class _Batches(Iterator[T]):
         except StopIteration:
             if self._cycled_from_midway:
                 raise ConfigError(_cycled(owner._place.name)) from None
-            if not self.delivered and (afresh := owner._something_to_show(self._pass)):
-                self._pass = afresh
+            if not self.delivered and self._retries and (other := owner._something_to_show(self._pass)):
+                self._pass, self._retries = other, self._retries - 1
                 return next(self)
             self._pass.finished = True
             self._end()

@@ -390,7 +390,7 @@ class Chases(data.Sampler):
         self.size, self.left, self.target = size, list(range(size)), 0
 
     def tell(self, number):
-        self.target = 5 * number % self.size
+        self.target = (-1 - 7 * number) % self.size
 
     def __iter__(self):
         while self.left:

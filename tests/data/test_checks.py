@@ -242,9 +242,14 @@ def test_settings_logs_and_flags_for_what_is_opened_on_first_use_stay_with_the_s
     assert (second.last_step, second.log) == (20, [[2]])
 
 
-def test_a_dict_of_settings_that_the_collate_function_reads_keeps_its_edits():
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize("kind", [dict, Dotted])
+def test_a_dict_of_settings_that_the_collate_function_reads_keeps_its_edits(kind):
     def build(epochs):
-        config = {"calls": 0, "epochs": None}
+        config = kind(calls=0, epochs=None)
 
         def collate(samples):
             config["calls"] += 1
@@ -257,6 +262,43 @@ def test_a_dict_of_settings_that_the_collate_function_reads_keeps_its_edits():
     (first, _), (second, config) = build(10), build(20)
     second.load_state_dict(position_after(first, 2))
     assert (next(iter(second)), config["epochs"]) == (3, 20)
+
+
+class Caches(loaders.Numbers):
+    def __getitem__(self, index):
+        self.reads += [parts.Boxed(index)] * (len(self.reads) < 99)
+        return index
+
+    def collate(self, samples):
+        return samples
+
+
+def test_a_dataset_that_lends_its_collate_function_keeps_its_cache_to_itself():
+    first, second = (
+        ckptio.resumable(data.DataLoader(d := Caches(4), collate_fn=d.collate)) for _ in range(2)
+    )
+    second.load_state_dict(position_after(first, 2))
+    assert list(second) == [[2], [3]]
+
+
+def with_spawned_worker():
+    first, second = (
+        ckptio.resumable(
+            data.DataLoader(
+                range(9), collate_fn=parts.Packer().collate, num_workers=1, multiprocessing_context=how
+            )
+        )
+        for how in ("fork", "spawn")
+    )
+    running = iter(first)
+    next(running), next(running)
+    second.load_state_dict(first.state_dict())
+    return list(second), list(running)
+
+
+def test_leftovers_reach_a_spawned_worker():
+    [(resumed, expected)] = run(1, with_spawned_worker)
+    assert resumed == expected
 
 
 def hugging_face_loader(pipeline):

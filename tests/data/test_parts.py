@@ -63,14 +63,14 @@ def test_a_source_shares_the_global_generators_with_every_kind_of_step(tmp_path)
         Recipe(collator="object", workers=2, persistent=True),
         Recipe(collator="state_dict", workers=1),
         Recipe("batched map", noise="python"),
-        Recipe("batched filter", noise="numpy", workers=2),
-        Recipe(sampler="chases", workers=2),
+        Recipe("batched filter", noise="numpy", workers=2, size=24),
+        Recipe(sampler="chases", workers=2, size=30),
         Recipe(sampler="lazy", noise="torch", workers=1, persistent=True, cut=2),
     ],
     ids=lambda recipe: f"{recipe.dataset}-{recipe.sampler}-{recipe.collator}-{recipe.workers}",
 )
 def test_restarts_in_new_processes(tmp_path, recipe):
-    compare(tmp_path, recipe, 1, run=in_new_process)
+    compare(tmp_path, recipe, [1, 4], run=in_new_process)
 
 
 def drawn(seeds, workers):

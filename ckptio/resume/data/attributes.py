@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     DataLoader,
@@ -34,6 +36,7 @@ from ckptio.resume.data.values import plain_copy, refill, same
 
 MOST_IN_DATASET, MOST_IN_COLLATOR = 100_000, 4096
 
+_FEW_PARTS = 16
 _TRAINING = (torch.nn.Module, torch.optim.Optimizer, DataLoader)
 
 
@@ -44,8 +47,8 @@ class Root:
     value: Any
     most: float = 0
     """Its plain values of up to this many items. A larger one is its data, and not its state."""
-    buffers: bool = False
-    """Its lists, however long they grow, since no replay would fill them again."""
+    is_collator: bool = False
+    """If so, its lists are followed however long they grow, since no replay would fill them again."""
     states: bool = False
     """The `state_dict` of what it is or uses."""
 
@@ -57,6 +60,17 @@ def _decides_order(path: Path, value: object) -> bool:
     method = getattr(type(value), "__iter__", None)
     known = package_of(method) in ("", "builtins", "torch", "torchdata", "datasets", "streaming")
     return not known or isinstance(value, WeightedRandomSampler | SubsetRandomSampler)
+
+
+def _is_table(value: Any) -> bool:
+    """Whether a container begins with so many arrays or lists that comparing it after each batch is too slow."""
+    if not isinstance(value, list | tuple | dict) or len(value) <= _FEW_PARTS:
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return (
+        sum(type(part) not in SCALARS and _has_items(part) for part in islice(parts, MOST_IN_COLLATOR))
+        > _FEW_PARTS
+    )
 
 
 def _has_own_state(used: Used) -> bool:
@@ -88,7 +102,7 @@ class Attributes:
     def __init__(self, roots: Mapping[str, Root], *, avoid: object = None) -> None:
         self._roots, self._avoid = dict(roots), avoid
         self._objects = {name: root.value for name, root in roots.items()}
-        self._uses = {name: Uses(root.value) for name, root in roots.items()}
+        self._uses = {name: Uses(root.value, only_called=root.is_collator) for name, root in roots.items()}
         self._owners: dict[Path, bool] = {}
         """The objects whose values are followed, and whether those that no code is seen to read are too."""
         self._baseline: dict[Path, Any] = {}
@@ -115,8 +129,9 @@ class Attributes:
     def _follow(self, path: Path, owner: Any, *, whole: bool) -> None:
         values = self._parts(path, owner, whole)
         for key, value in values.items():
-            if not whole and self._uses[str(path[0])].is_record(value):
-                self._data.add(key)  # Its entries are followed one by one.
+            is_record = not whole and self._uses[str(path[0])].is_record(value)  # Followed entry by entry.
+            if is_record or (self._roots[str(path[0])].is_collator and _is_table(value)):
+                self._data.add(key)
                 continue
             try:
                 self._baseline[key] = plain_copy(value, self._roots[str(path[0])].most)
@@ -237,7 +252,7 @@ class Attributes:
         }
 
     def _is_buffer(self, path: Path, value: Any) -> bool:
-        return self._roots[str(path[0])].buffers and isinstance(value, list | deque)
+        return self._roots[str(path[0])].is_collator and isinstance(value, list | deque)
 
     def restore(self, saved: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> None:
         """Go to a capture, or to a later one that was taken `since` it."""
@@ -282,7 +297,9 @@ class Attributes:
 
 
 def _has_items(value: Any) -> bool:
-    return bool(value.shape and len(value)) if hasattr(value, "shape") else bool(value)
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.ndim > 0 and len(value) > 0
+    return isinstance(value, list | tuple | set | dict | deque | bytearray) and len(value) > 0
 
 
 def holds_samples(captured: Mapping[str, Any] | None) -> bool:

@@ -29,7 +29,9 @@ _GLOBAL, _CLOSURE, _CLASS = "global ", "closure ", "__class__"
 
 
 def is_stateful(value: object) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    with suppress(KeyError):  # From a dict whose `__getattr__` is its `__getitem__`.
+        return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
+    return False
 
 
 def instance_of(value: object, module: str, name: str) -> bool:
@@ -175,8 +177,8 @@ class Used:
 class Uses:
     """Follows the code of one object through attributes, closures and globals, by the names in that code."""
 
-    def __init__(self, root: Any) -> None:
-        self.names = set(_ENTRY_POINTS)
+    def __init__(self, root: Any, *, only_called: bool = False) -> None:
+        self.names = {"__call__"} if only_called else set(_ENTRY_POINTS)
         """All that the code is known to use."""
         while isinstance(root, partial | MethodType):
             root = root.func if isinstance(root, partial) else root.__func__
@@ -197,7 +199,7 @@ class Uses:
 
     def is_record(self, value: Any) -> bool:
         """Whether it is a dict whose keys the code spells out. It may hold the script's other settings too."""
-        return type(value) is dict and len(value) <= _WIDEST and not self.names.isdisjoint(value)
+        return isinstance(value, dict) and len(value) <= _WIDEST and not self.names.isdisjoint(value)
 
     def _enter(self, value: Any, owner_is_own: bool) -> tuple[bool, Mapping[Any, Any]]:
         """Whether an object is `own`, and the parts of it to go on with."""

@@ -77,7 +77,7 @@ class Reader(Dataset[Reply]):
         self.attributes = Attributes(
             {
                 "dataset": Root(self.dataset, MOST_IN_DATASET * (kind == "replayed"), states=self._indexed),
-                "collate_fn": Root(self.collate, MOST_IN_COLLATOR, buffers=True, states=True),
+                "collate_fn": Root(self.collate, MOST_IN_COLLATOR, is_collator=True, states=True),
                 **self._pipelines.roots,
             }
         )
