@@ -264,6 +264,21 @@ def test_a_dict_of_settings_that_the_collate_function_reads_keeps_its_edits(kind
     assert (next(iter(second)), config["epochs"]) == (3, 20)
 
 
+class Downloading(dict):
+    """Gains an entry whenever it is gone through, as if from another thread."""
+
+    def items(self):
+        for item in super().items():
+            self[len(self)] = None
+            yield item
+
+
+def test_a_dataset_may_change_while_it_is_searched():
+    dataset = loaders.Numbers(4)
+    dataset.shards = Downloading(first=None)
+    assert len(list(ckptio.resumable(data.DataLoader(dataset)))) == 4
+
+
 class Caches(loaders.Numbers):
     def __getitem__(self, index):
         self.reads += [parts.Boxed(index)] * (len(self.reads) < 99)

@@ -62,7 +62,9 @@ def attributes_of(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, list | tuple):
         return dict(enumerate(value)) if len(value) <= _WIDEST else {}
     if isinstance(value, dict):
-        return {k: v for k, v in value.items() if type(k) in (str, int)} if len(value) <= _WIDEST else {}
+        # Copied in one step, since a dataset's threads may be changing it.
+        entries = dict.copy(value) if len(value) <= _WIDEST else {}
+        return {key: entry for key, entry in entries.items() if type(key) in (str, int)}
     if isinstance(value, _OPAQUE):
         return {}
     attributes = {}
@@ -194,12 +196,14 @@ class Uses:
     def reads(self, owner: Any, key: Any) -> bool:
         """Whether the code may read a part of one of its own objects."""
         if self.is_record(owner):
-            return key in self.names or type(owner[key]) not in SCALARS
+            return key in self.names or type(owner.get(key)) not in SCALARS
         return isinstance(owner, list | tuple | dict | FunctionType | partial) or key in self.names
 
     def is_record(self, value: Any) -> bool:
         """Whether it is a dict whose keys the code spells out. It may hold the script's other settings too."""
-        return isinstance(value, dict) and len(value) <= _WIDEST and not self.names.isdisjoint(value)
+        return (
+            isinstance(value, dict) and len(value) <= _WIDEST and not self.names.isdisjoint(dict.copy(value))
+        )
 
     def _enter(self, value: Any, owner_is_own: bool) -> tuple[bool, Mapping[Any, Any]]:
         """Whether an object is `own`, and the parts of it to go on with."""

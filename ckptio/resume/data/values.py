@@ -37,12 +37,12 @@ def plain_copy(value: Any, most: float = float("inf")) -> Any:
         if kind is defaultdict and value.default_factory not in _STORABLE_FACTORIES:
             raise TypeError
         copied: Any = defaultdict(value.default_factory) if kind is defaultdict else kind()
-        for key, item in value.items():
+        for key, item in value.copy().items():  # A dataset's threads may be changing it.
             copied[plain_copy(key, share)] = plain_copy(item, share)
         return copied
     if set(map(type, value)) <= SCALARS:
         return copy.copy(value)
-    items = [plain_copy(item, share) for item in value]
+    items = [plain_copy(item, share) for item in copy.copy(value)]
     return deque(items, value.maxlen) if kind is deque else kind(items)
 
 
