@@ -27,9 +27,9 @@ from ckptio.resume.restore import Restored, Restorer, announce
 from ckptio.resume.schedule import Due, Schedule
 from ckptio.resume.script import newest_record
 from ckptio.resume.training import TrainingState
-from ckptio.store.catalog import CheckpointInfo
+from ckptio.store.catalog import CheckpointInfo, has_only_diverged
 from ckptio.store.commit import Lineage
-from ckptio.store.policy import Policy
+from ckptio.store.policy import Policy, abandoning
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
 from ckptio.tensors.background import Background
 from ckptio.tensors.commits import Commits
@@ -156,7 +156,7 @@ class Checkpointer:
     def _restore(
         self, what: str, step: int | None, skip: set[str], postponed: Collection[str], agents: list[str]
     ) -> Restored | None:
-        """From the run itself, or while that holds nothing, from `load_path`."""
+        """From the run itself, or while that holds nothing to go on from, from `load_path`."""
         config, world, training = self.config, self._world, self._training
 
         def restorer(run: Run) -> Restorer:
@@ -166,8 +166,12 @@ class Checkpointer:
         is_branch = step is not None and world.main.round(what, lambda: None, lambda _: self._is_branch(step))
         with collector_paused():
             training.begin_resume(skip, step, is_branch)
-        restored = restorer(self._run).restore(None if is_branch else step)
-        self._saver.commits.follow(restored.lineage if restored else Lineage())
+        own_step = None if is_branch else step
+        anew = None
+        if config.load_path and own_step is None:
+            anew = world.main.round(what, lambda: None, self._abandon_if_diverged, reply=Lineage | None)
+        restored = None if anew else restorer(self._run).restore(own_step)
+        self._saver.commits.follow(restored.lineage if restored else anew or Lineage())
         if not restored and config.load_path:
             source = Run(config.load_path, config.storage_options, config.timeout)
             restored = restore_any(restorer(source), config.load_path, config.storage_options, step)
@@ -175,11 +179,22 @@ class Checkpointer:
             raise NotFoundError(f"{self._run.url} has no checkpoint of step {step}. It holds none.")
         return restored
 
+    def _abandon_if_diverged(self, _: object) -> Lineage | None:
+        """On rank 0: if the run diverged before its first checkpoint, the last good state is in `load_path`."""
+        sequences = self._run.sequences()
+        if not has_only_diverged(self._run, sequences):
+            return None
+        log.warning(
+            "Starting from `load_path` again: every checkpoint of %s holds NaN or infinity in trained parameters.",
+            self._run.url,
+        )
+        return Lineage(sequences[-1], abandoning(0, sequences))
+
     def _is_branch(self, step: int) -> bool:
         """On rank 0: whether `step` names the start in `load_path`. A restart then continues the run itself."""
         if not self._run.sequences():
             return bool(self.config.load_path)
-        record = None if self._training.has_begun else newest_record(self._run)
+        record = None if self._training.has_begun else newest_record(self._run, rank=0)
         if record is None or record.step != step:
             return False
         if not record.branched:

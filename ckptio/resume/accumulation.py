@@ -62,6 +62,18 @@ def is_carried_over(gradient: Tensor) -> bool:
     return bool(getattr(gradient, _STAMP, (None, False))[1])
 
 
+def mark_restored(gradient: Tensor) -> None:
+    """A loop that never zeroes it is then known for that at its first step, and not only at its second."""
+    setattr(gradient, _STAMP, (None, False))
+
+
+def clear_used(gradient: Tensor) -> None:
+    """In place, since a CUDA graph or one of DDP's buckets may rely on the tensor."""
+    outlived = is_carried_over(gradient)
+    gradient.detach().zero_()
+    setattr(gradient, _STAMP, (_version(gradient), outlived))
+
+
 def _stamp(gradients: Iterable[Tensor | None]) -> None:
     for gradient in gradients:
         if gradient is not None and is_pending(gradient):

@@ -9,11 +9,15 @@ from torch import Tensor
 from ckptio.errors import CheckpointError
 from ckptio.format.names import escape
 from ckptio.format.values import Decoder
+from ckptio.log import log
 from ckptio.resume import fsdp_gradients
-from ckptio.resume.accumulation import is_carried_over, is_pending
+from ckptio.resume.accumulation import clear_used, is_carried_over, is_pending, mark_restored
 from ckptio.resume.entries import State
 from ckptio.resume.parameters import all_parameters, named_parameters
 from ckptio.resume.saved import Saved
+from ckptio.store.catalog import newest_commit
+from ckptio.store.checkpoint import Checkpoint
+from ckptio.tensors.divergence import is_finite
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.shards import as_leaf, is_dtensor
 
@@ -85,18 +89,42 @@ def _partial_dimensions(gradient: Any) -> list[int]:
 
 
 def plan_restore(saved: Saved, state: State, wanted: bool) -> Callable[[], None]:
-    """Gradients that are pending now belong to the run that the resume leaves, so they go in any case."""
+    """The present gradients belong to the run that the resume leaves, or to a trial pass before it, so they go."""
     plan = _Plan(saved, state) if wanted and GRADIENTS in saved.checkpoint.entries else None
 
     def apply() -> None:
         for parameter in all_parameters(state):
             if parameter.grad is not None and is_pending(parameter.grad):
                 parameter.grad = None
+            elif parameter.grad is not None and saved.checkpoint.commit.step:
+                clear_used(parameter.grad)
         fsdp_gradients.set_unreduced(state, plan.unreduced if plan else {})
-        for parameter, gradient in plan.gradients if plan else []:
-            parameter.grad = gradient()
+        if plan is None:
+            return
+        restored = list(plan.unreduced.values())
+        for parameter, read in plan.gradients:
+            parameter.grad = gradient = read()
+            mark_restored(gradient)
+            restored.append(gradient)
+        _zero_what_diverged(restored, saved.checkpoint)
 
     return apply
+
+
+def _zero_what_diverged(gradients: list[Tensor], checkpoint: Checkpoint) -> None:
+    """The last checkpoint before the weights turned NaN may hold the gradients that did it.
+
+    In a run that has not diverged they stay: a GradScaler expects to find them.
+    """
+    local = (gradient.to_local() if is_dtensor(gradient) else gradient for gradient in gradients)  # type: ignore[attr-defined]
+    spoilt = [part for part in local if not is_finite(part.coalesce().values() if part.is_sparse else part)]
+    if not spoilt or checkpoint.commit.diverged:
+        return
+    newest = newest_commit(checkpoint.run)
+    if newest and newest.diverged:
+        log.warning("The gradients in %s already held NaN or infinity, so they start from zero.", checkpoint)
+        for part in spoilt:
+            part.detach().zero_()
 
 
 class _Plan:

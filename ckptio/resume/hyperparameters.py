@@ -65,7 +65,8 @@ class Script:
         ):
             return False
         return all(
-            getattr(optimizer, "state", None) or tunables.schedulers_of(name)
+            getattr(optimizer, "state", None)
+            or any(position_in(scheduler.state_dict()) for scheduler in tunables.schedulers_of(name).values())
             for name, optimizer in tunables.optimizers.items()
         )
 
@@ -212,7 +213,7 @@ class Reconciliation:
             name: scheduler
             for name, scheduler in schedulers.items()
             if is_edited
-            and can_replay(scheduler)
+            and can_replay(scheduler, self._loaded.get(name, {}))
             and name in self._script.states
             and not is_skipped(name, self._skip)
         }

@@ -11,6 +11,7 @@ from ckptio.format.values import Decoder
 from ckptio.resume.entries import RANDOM
 from ckptio.resume.gradients import GRADIENTS
 from ckptio.resume.settings import ScriptSettings
+from ckptio.store.catalog import newest_commit
 from ckptio.store.checkpoint import Checkpoint
 from ckptio.store.run import Run
 from ckptio.tensors.flatten import Flat
@@ -50,12 +51,11 @@ def read_record(checkpoint: Checkpoint, rank: int | None) -> ScriptRecord | None
     return records[0] if records else None
 
 
-def newest_record(run: Run) -> ScriptRecord | None:
-    """Rank 0's record in the newest commit, if that can be read. A resume will report it if not."""
+def newest_record(run: Run, rank: int | None) -> ScriptRecord | None:
+    """As `read_record`, in the newest commit, if that can be read. A resume will report it if not."""
     with suppress(CorruptError, NotFoundError):
-        for commit in run.commits(run.sequences()[-1:]).values():
-            if not isinstance(commit, Exception):
-                return read_record(Checkpoint(run, commit), rank=0)
+        if commit := newest_commit(run):
+            return read_record(Checkpoint(run, commit), rank)
     return None
 
 

@@ -1,16 +1,26 @@
 """The settings with which a script builds its optimizers and schedulers, as plain values that can be compared."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from numbers import Real
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+from ckptio.resume.schedule_code import (
+    is_function,
+    names_used_by,
+    names_used_by_class,
+    parts_named,
+    variables_of,
+    varies_by_job,
+)
 
 Settings = dict[str, Any]
 """Numbers, text, booleans, `None` and lists of them, by name."""
@@ -34,8 +44,7 @@ _NOT_OF_SCHEDULERS = {
 }
 # These have an item for each parameter group, and the groups may change places.
 _PER_GROUP = {"min_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums"}
-_CLOCKS = {"time", "monotonic", "perf_counter", "now"}
-_MAX_DEPTH, _MAX_ITEMS = 6, 64
+_MAX_DEPTH, _MAX_ITEMS = 8, 64
 _NOT_PLAIN: Any = object()
 
 
@@ -59,6 +68,8 @@ def group_settings(group: Mapping[str, Any], defaults: Mapping[str, Any], comple
     for key, value in group.items():
         if type(key) is not str or key in _NOT_OF_GROUPS or (setting := plain(value)) is _NOT_PLAIN:
             continue
+        if isinstance(setting, list) and setting and all(type(item) is str for item in setting):
+            continue  # The names of its parameters, which may be in any order.
         # A tensor or a list that training changes in place is the default too.
         is_as_built = not isinstance(value, Tensor | list) and setting == plain(defaults.get(key, _NOT_PLAIN))
         if complete or is_as_built or key == "initial_lr":
@@ -70,7 +81,7 @@ def group_settings(group: Mapping[str, Any], defaults: Mapping[str, Any], comple
 
 def scheduler_settings(scheduler: Any, complete: bool) -> Settings:
     try:
-        return dict(_of_scheduler(scheduler, complete, depth=0))
+        return dict(_of_scheduler(scheduler, _Walk(complete)))
     except Exception:  # A schedule may refer to any object, such as a config that fails to resolve a key.
         return {CLASS: type(scheduler).__name__}
 
@@ -80,89 +91,98 @@ def plain_items(values: Mapping[str, Any]) -> Settings:
     return {key: setting for key, setting in settings.items() if setting is not _NOT_PLAIN}
 
 
-def _of_scheduler(scheduler: Any, complete: bool, depth: int) -> Iterator[tuple[str, Any]]:
+class _Walk(NamedTuple):
+    """Where the search for a schedule's settings stands."""
+
+    complete: bool
+    names: Collection[str] = ()
+    """Those that the schedule's code uses. Of an object such as `args` or `config`, the rest is no setting."""
+    holders: tuple[int, ...] = ()
+    """The ids of the objects through which it came here."""
+
+
+def _of_scheduler(scheduler: Any, walk: _Walk) -> Iterator[tuple[str, Any]]:
     kind = type(scheduler)
     yield CLASS, kind.__name__
-    # Another library's scheduler may hold anything, such as the time at which it was built.
-    is_torchs = kind.__module__ == LRScheduler.__module__
-    arguments = constructor_arguments(kind)
-    for key, value in getattr(scheduler, "__dict__", {}).items():
-        if key in _NOT_OF_SCHEDULERS:
-            continue
-        is_argument = key.lstrip("_") in arguments or key == "lr_lambdas"
-        if not ((is_argument and (complete or is_torchs)) or (complete and is_torchs)):
+    if kind.__module__ == LRScheduler.__module__:
+        arguments = constructor_arguments(kind) | {"lr_lambdas"}
+        attributes = {
+            key: value
+            for key, value in vars(scheduler).items()
+            if walk.complete or key.lstrip("_") in arguments
+        }
+    else:
+        walk = walk._replace(names=names_used_by_class(kind))
+        attributes = _given_attributes(scheduler, walk)
+
+    for key, value in attributes.items():
+        if key in _NOT_OF_SCHEDULERS or isinstance(value, Optimizer):
             continue
         if key in _PER_GROUP and isinstance(value, list):
             values: dict[str, set[Any]] = {}
             for item in value:
-                for name, setting in _flatten(key, item, complete, depth):
+                for name, setting in _flatten(key, item, walk):
                     values.setdefault(name, set()).add(tuple(setting) if type(setting) is list else setting)
             for name, distinct in values.items():
                 yield name, plain(distinct.pop() if len(distinct) == 1 else distinct)
         else:
-            yield from _flatten(key, value, complete, depth)
+            yield from _flatten(key, value, walk)
 
 
-def _flatten(name: str, value: Any, complete: bool, depth: int) -> Iterator[tuple[str, Any]]:
+def _given_attributes(owner: Any, walk: _Walk) -> dict[str, Any]:
+    """What an object that is not torch's has from its constructor. It may keep a number under any name."""
+    if not walk.complete:
+        return {}
+    arguments = constructor_arguments(type(owner)) | {"lr_lambdas"}
+    kinds = () if varies_by_job(walk.names) else (Real, LRScheduler)
+    return {
+        key: value
+        for key, value in getattr(owner, "__dict__", {}).items()
+        if key.lstrip("_") in arguments or isinstance(value, kinds)
+    }
+
+
+def _flatten(name: str, value: Any, walk: _Walk) -> Iterator[tuple[str, Any]]:
     """The plain values in `value`, each under a name that says where it is."""
-    if (setting := plain(value)) is not _NOT_PLAIN:
+    is_record = isinstance(value, tuple) and hasattr(value, "_fields")
+    if not is_record and (setting := plain(value)) is not _NOT_PLAIN:
         yield name, setting
         return
-    inner: Any = ()
-    if depth >= _MAX_DEPTH:
+    if len(walk.holders) >= _MAX_DEPTH or id(value) in walk.holders:
         return
+    walk = walk._replace(holders=(*walk.holders, id(value)))
+
+    parts: Iterable[tuple[object, Any]]
     if isinstance(value, LRScheduler):
-        inner = _of_scheduler(value, complete, depth + 1)
-    elif isinstance(value, Mapping) and len(value) <= _MAX_ITEMS:
-        inner = ((key, item) for key, item in value.items() if type(key) is str)
-    elif isinstance(value, list | tuple) and len(value) <= _MAX_ITEMS:
-        inner = enumerate(value)
+        parts = _of_scheduler(value, walk)
+    elif isinstance(value, list | tuple) and not is_record:
+        parts = enumerate(value) if len(value) <= _MAX_ITEMS else ()
     elif isinstance(value, partial):
-        inner = [("function", value.func), *enumerate(value.args), *value.keywords.items()]
-    elif isinstance(value, FunctionType | MethodType) and complete:
-        inner = _inputs_of(value)
-    elif callable(value) and complete and not isinstance(value, type):
-        arguments = constructor_arguments(type(value))
-        inner = ((key, item) for key, item in getattr(value, "__dict__", {}).items() if key in arguments)
-    for key, item in inner:
-        yield from _flatten(f"{name}.{key}", item, complete, depth + 1)
+        walk = walk._replace(names=names_used_by(value.func))
+        parts = [("function", value.func), *enumerate(value.args), *value.keywords.items()]
+    elif not walk.complete:  # Training may have changed what the rest refer to.
+        parts = ()
+    elif is_function(value):
+        walk = walk._replace(names=names_used_by(value))
+        parts = _inputs_of(value)
+    elif isinstance(value, ModuleType | type):  # A config may be either.
+        parts = plain_items(dict(parts_named(value, walk.names))).items()
+    elif callable(value) and not isinstance(value, nn.Module | Mapping):
+        walk = walk._replace(names=names_used_by_class(type(value)))
+        parts = _given_attributes(value, walk).items()
+    else:
+        methods = {key for key, part in parts_named(type(value), walk.names) if is_function(part)}
+        parts = parts_named(value, set(walk.names) - methods)
+    for key, part in parts:
+        yield from _flatten(f"{name}.{key}", part, walk)
 
 
 def _inputs_of(function: Any) -> Iterator[tuple[str, Any]]:
-    """What a schedule's function computes from: its constants, and the variables that it reads from outside.
-
-    The function is not called, since a call may count, print or draw.
-    """
-    code = getattr(function, "__code__", None)
-    if not isinstance(code, CodeType) or _CLOCKS.intersection(code.co_names):
-        return  # A schedule that goes by the clock starts from another time in every job.
-    yield "constants", {value for value in code.co_consts if type(value) in (int, float)}
-    yield "defaults", function.__defaults__ or ()
-
-    variables = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            variables[name] = cell.cell_contents
-        except ValueError:  # The script has not assigned it yet.
-            continue
-    if isinstance(function, MethodType):
-        variables["self"] = function.__self__
-
-    mentioned = {*code.co_names, *(value for value in code.co_consts if type(value) is str)}
-    for name, value in variables.items():
-        yield from _mentioned_parts(name, value, mentioned, depth=0)
-
-
-def _mentioned_parts(name: str, value: Any, mentioned: set[str], depth: int) -> Iterator[tuple[str, Any]]:
-    """Of an object such as `args` or `config`, only the attributes and keys that the function's code names."""
-    if isinstance(value, ModuleType | type):
-        return
-    if plain(value) is not _NOT_PLAIN or (callable(value) and not isinstance(value, nn.Module)):
-        yield name, value
-    elif depth < 3:
-        parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        for key in sorted(mentioned.intersection(key for key in parts if type(key) is str)):
-            yield from _mentioned_parts(f"{name}.{key}", parts[key], mentioned, depth + 1)
+    """What a schedule's function computes from: its constants, and the variables that it reads from outside."""
+    code = function.__code__
+    if not varies_by_job(code.co_names):
+        yield "constants", {value for value in code.co_consts if type(value) in (int, float)}
+        yield from variables_of(function).items()
 
 
 def plain(value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The optimizers and schedulers of a state, wherever in it they are."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -22,7 +22,7 @@ class Tunables(NamedTuple):
         return {
             name: scheduler
             for name, scheduler in self.schedulers.items()
-            if not groups.isdisjoint(map(id, scheduler.optimizer.param_groups))
+            if not groups.isdisjoint(map(id, _optimizer_of(scheduler).param_groups))
         }
 
 
@@ -35,7 +35,7 @@ def find_tunables(state: State) -> Tunables:
             entries[entry.name] = view
     held: dict[str, Any] = {}
     for name, value in entries.items():
-        if not _is_scheduler(value):
+        if not _is_scheduler(value, entries.values()):
             held.update(_held_by(name, value))
 
     tunables = Tunables({}, {})
@@ -46,7 +46,7 @@ def find_tunables(state: State) -> Tunables:
             if isinstance(groups, list) and id(groups[0]) not in seen:
                 seen.add(id(groups[0]))
                 tunables.optimizers[name] = value
-        elif _is_scheduler(value) and id(value) not in seen:
+        elif _is_scheduler(value, entries.values()) and id(value) not in seen:
             seen.add(id(value))
             tunables.schedulers[name] = value
     return tunables
@@ -62,10 +62,21 @@ def _held_by(name: str, holder: Any) -> Iterator[tuple[str, Any]]:
                 yield f"{name}/{attribute}/{key}", item
 
 
-def _is_scheduler(value: Any) -> bool:
+def _optimizer_of(scheduler: Any) -> Any:
+    """A hand-written scheduler may keep it under any name."""
+    if (optimizer := _attribute(scheduler, "optimizer")) is not None:
+        return optimizer
+    attributes = _attribute(scheduler, "__dict__") or {}
+    return next((value for value in attributes.values() if isinstance(value, Optimizer)), None)
+
+
+def _is_scheduler(value: Any, entries: Iterable[Any]) -> bool:
     """Whether it steps an optimizer's settings. What also holds a model is a trainer."""
-    if _attribute(value, "param_groups") or not _attribute(_attribute(value, "optimizer"), "param_groups"):
+    optimizer = _optimizer_of(value)
+    if _attribute(value, "param_groups") or not _attribute(optimizer, "param_groups"):
         return False
+    if optimizer is not _attribute(value, "optimizer") and not any(entry is optimizer for entry in entries):
+        return False  # It wraps the optimizer, and stores that too.
     attributes = _attribute(value, "__dict__") or {}
     is_trainer = any(isinstance(attribute, nn.Module) for attribute in attributes.values())
     has_methods = all(callable(_attribute(value, name)) for name in ("step", "state_dict", "load_state_dict"))
@@ -83,14 +94,16 @@ def _attribute(value: Any, name: str) -> Any:
 def position_in(state: Mapping[str, Any]) -> int | None:
     """How often a scheduler has stepped, by its `state_dict`, if it counts as torch's or DeepSpeed's do."""
     if "last_epoch" in state:
-        return int(state["last_epoch"])
+        return max(int(state["last_epoch"]), 0)
     if "last_batch_iteration" in state:
         return int(state["last_batch_iteration"]) + 1
     return position_in(state["_schedulers"][0]) if state.get("_schedulers") else None
 
 
-def can_replay(scheduler: Any) -> bool:
-    """Whether its state follows from the number of its steps alone."""
+def can_replay(scheduler: Any, stored: Mapping[str, Any]) -> bool:
+    """Whether its state follows from the number of its steps alone, and `stored` gives that number."""
     if isinstance(scheduler, LRScheduler):
-        return not isinstance(scheduler, ReduceLROnPlateau)
+        # A subclass with a `step` of its own may count in another attribute, and leave `last_epoch` as it began.
+        counts = type(scheduler).step.__module__ == LRScheduler.__module__ or bool(position_in(stored))
+        return counts and not isinstance(scheduler, ReduceLROnPlateau)
     return hasattr(scheduler, "last_batch_iteration")

@@ -84,6 +84,18 @@ def survey(run: Run) -> tuple[list[Commit], dict[int, CorruptError]]:
     )
 
 
+def newest_commit(run: Run) -> Commit | None:
+    """`None` also if it is damaged or has just been deleted. A resume reports that."""
+    commits = run.commits(run.sequences()[-1:]).values()
+    return next((commit for commit in commits if isinstance(commit, Commit)), None)
+
+
+def has_only_diverged(run: Run, sequences: list[int]) -> bool:
+    """Whether a resume would find checkpoints, and none from before training diverged."""
+    line = _newest_first(run, sequences, step=None)
+    return bool(sequences) and all(isinstance(commit, Commit) and commit.diverged for commit in line)
+
+
 def candidates(run: Run, sequences: list[int], step: int | None = None) -> Iterator[Commit | CorruptError]:
     """The commits to try, best first, and the damaged ones met on the way.
 

@@ -1,0 +1,91 @@
+"""What the code of a schedule reads. It is inspected and never called, since a call may count, print or draw."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType
+from typing import Any
+
+_VARYING = {"time", "monotonic", "perf_counter", "now", "getpid", "random", "randint", "uniform"}
+_MISSING: Any = object()
+
+
+def varies_by_job(names: Collection[str]) -> bool:
+    """Whether code that uses these names may start from other values in every job, as it does with a clock."""
+    return not _VARYING.isdisjoint(names)
+
+
+def variables_of(function: Any) -> dict[str, Any]:
+    """What a function or a method reads besides the step: globals, closed-over variables, defaults and `self`."""
+    code = function.__code__
+    variables = {name: function.__globals__[name] for name in _names_in(code) if name in function.__globals__}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            variables[name] = cell.cell_contents
+        except ValueError:  # The script has not assigned it yet.
+            continue
+    arguments = reversed(code.co_varnames[: code.co_argcount])
+    variables.update(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
+    variables.update(function.__kwdefaults__ or {})
+    if isinstance(function, MethodType):
+        variables["self"] = function.__self__
+    return variables
+
+
+def is_function(value: object) -> bool:
+    return isinstance(value.__func__ if isinstance(value, MethodType) else value, FunctionType)
+
+
+def names_used_by(function: Any) -> set[str]:
+    """The attributes and keys that a function may read, also in the helpers to which it passes its config."""
+    names: set[str] = set()
+    functions = [function] if is_function(function) else []
+    for current in functions:  # It grows as helpers are met.
+        own = _names_in(current.__code__) | _text_in(current.__code__)
+        names |= own
+        for helper in _helpers_of(current, own):
+            # Another module's code is followed for one call only, or it would lead to all of a library.
+            is_near = helper.__globals__ is function.__globals__ or current is function
+            if is_near and helper not in functions:
+                functions.append(helper)
+    return names
+
+
+def _helpers_of(function: Any, names: Collection[str]) -> Iterator[Any]:
+    """The functions that it refers to, and those methods of its variables that its own module defines."""
+    for variable in variables_of(function).values():
+        if is_function(variable):
+            yield variable
+        for _, method in parts_named(type(variable), names):
+            if is_function(method) and method.__globals__ is function.__globals__:
+                yield method
+
+
+def names_used_by_class(kind: type) -> set[str]:
+    methods = (method for base in kind.__mro__ for method in vars(base).values() if is_function(method))
+    return {name for method in methods for name in _names_in(method.__code__) | _text_in(method.__code__)}
+
+
+def parts_named(owner: Any, names: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """The keys or attributes of `owner` that have these names. No property is run."""
+    if isinstance(owner, Mapping):  # By its own keys: some configs make up a key that is asked for.
+        yield from ((key, owner[key]) for key in owner if type(key) is str and key in names)
+        return
+    for name in sorted(names):
+        part = inspect.getattr_static(owner, name, _MISSING)
+        if isinstance(part, MemberDescriptorType) or name in _fields_of(owner):
+            part = getattr(owner, name, _MISSING)
+        if part is not _MISSING and not name.startswith("__"):
+            yield name, part
+
+
+def _fields_of(owner: Any) -> tuple[str, ...]:
+    return getattr(owner, "_fields", ()) if isinstance(owner, tuple) else ()
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _text_in(code: CodeType) -> set[str]:
+    return {constant for constant in code.co_consts if type(constant) is str}

@@ -1,0 +1,176 @@
+"""The ways in which scripts hand a length to a schedule. An edit of it is noticed, and of nothing else."""
+
+import itertools
+import time
+from argparse import Namespace
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+
+import ckptio
+from tests.restart.test_hyperparameters import build, job, straight, train
+
+_jobs = itertools.count()
+
+
+class Record(NamedTuple):
+    length: int
+    run_name: str
+
+
+@dataclass(slots=True)
+class Slotted:
+    length: int
+    run_name: str
+
+
+def module_with(**values):
+    module = ModuleType("config")
+    vars(module).update(values)
+    return module
+
+
+CONFIGS = {
+    "namespace": Namespace,
+    "named tuple": Record,
+    "slots": Slotted,
+    "class": lambda **values: type("Config", (), values),
+    "instance of a class": lambda **values: type("Config", (), values)(),
+    "module": module_with,
+    "dict": dict,
+}
+
+
+def decay(step, config):
+    return 1 - step / (config["length"] if isinstance(config, dict) else config.length)
+
+
+class Trainer:
+    def __init__(self, config):
+        self.config = config
+
+    def share(self, step):
+        return decay(step, self.config)
+
+    def schedule(self):
+        return lambda step: self.share(step)
+
+
+FUNCTIONS = {
+    "helper": lambda config: lambda step: decay(step, config),
+    "partial": lambda config: partial(decay, config=config),
+    "default": lambda config: lambda step, config=config: decay(step, config),
+    "method": lambda config: Trainer(config).share,
+    "call of a method": lambda config: Trainer(config).schedule(),
+}
+
+
+def check_that_only_the_length_counts(url, schedule):
+    job(url, 2, schedule=schedule)
+    assert job(url, 4, schedule=schedule)[1] == straight(4, schedule=schedule)[1][2:]
+    with pytest.raises(ckptio.StateMismatchError, match="was 20 and is now 40"):
+        job(url, 6, schedule=schedule, length=40)
+
+
+@pytest.mark.parametrize(
+    ("config", "function"),
+    [
+        *((config, "helper") for config in CONFIGS),
+        *(("dict", function) for function in list(FUNCTIONS)[1:]),
+    ],
+)
+def test_of_a_config_only_what_the_function_reads_is_a_setting(url, config, function):
+    def schedule(optimizer, length):
+        settings = CONFIGS[config](length=length, run_name=f"job {next(_jobs)}")
+        return LambdaLR(optimizer, FUNCTIONS[function](settings))
+
+    check_that_only_the_length_counts(url, schedule)
+
+
+class Renaming(LRScheduler):
+    def __init__(self, optimizer, length):
+        self.total = length
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [peak * (1 - self.last_epoch / self.total) for peak in self.base_lrs]
+
+
+class CountingItself(LRScheduler):
+    """Its `last_epoch` stays at -1."""
+
+    def __init__(self, optimizer, length):
+        self.length, self.count = length, 0
+        super().__init__(optimizer)
+
+    def step(self):
+        for group, peak in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
+            group["lr"] = peak * (1 - self.count / self.length)
+        self.count += 1
+
+
+class HandWritten:
+    def __init__(self, opt, length):
+        self.opt, self.total, self.count, self.peak = opt, length, 0, opt.defaults["lr"]
+
+    def step(self):
+        self.count += 1
+        for group in self.opt.param_groups:
+            group["lr"] = self.peak * (1 - self.count / self.total)
+
+    def state_dict(self):
+        return {key: value for key, value in vars(self).items() if key != "opt"}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Share:
+    def __init__(self, length):
+        self.total = length
+
+    def __call__(self, step):
+        return 1 - step / self.total
+
+
+OWN = [Renaming, CountingItself, HandWritten, lambda optimizer, length: LambdaLR(optimizer, Share(length))]
+
+
+@pytest.mark.parametrize("schedule", OWN)
+def test_the_scripts_own_scheduler_is_compared_and_takes_its_edits(url, schedule):
+    check_that_only_the_length_counts(url, schedule)
+    edit = {"schedule": schedule, "length": 40, "lr": 0.05}
+    assert job(url, 8, "script", **edit)[1][1:] == straight(8, **edit)[1][5:]
+
+
+def test_the_time_at_which_a_scheduler_was_built_is_no_setting(url):
+    class Timed(Renaming):
+        def __init__(self, optimizer, length):
+            self.began = time.time() * next(_jobs)
+            super().__init__(optimizer, length)
+
+    job(url, 2, schedule=Timed)
+    assert job(url, 4, schedule=Timed)[1] == straight(4, schedule=Timed)[1][2:]
+
+
+def test_training_that_shows_neither_in_sgd_nor_in_its_scheduler_is_no_edit(url):
+    script = {"schedule": HandWritten, "kind": torch.optim.SGD}
+    state = build(**script)
+    train(state, 3)
+    with ckptio.Checkpointer(url, state, background=False) as ckpt:
+        ckpt.save(3)
+    assert job(url, 6, **script)[1] == train(state, 3)
+
+
+def test_the_names_in_a_group_may_change_places(url):
+    for step, names in enumerate((["weight", "bias"], ["bias", "weight"])):
+        state = build()
+        state["optimizer"].param_groups[0]["names"] = names
+        with ckptio.Checkpointer(url, state, background=False) as ckpt:
+            assert ckpt.resume() == step
+            ckpt.save(step + 1)
