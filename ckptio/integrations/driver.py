@@ -68,7 +68,7 @@ class Driver:
         return cls(**{**read_yaml(path, overrides), **overrides})
 
     def _reset(self) -> None:
-        self._loaders = Loaders(self._skip)
+        self._loaders = Loaders()
         self._state: dict[str, Any] = {DATA: self._loaders}
         self._random: dict[str, Any] | None = None
         self._evaluation: tuple[int, dict[str, float]] = (-1, {})

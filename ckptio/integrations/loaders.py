@@ -14,7 +14,7 @@ from ckptio.resume.data import callers
 from ckptio.resume.data.fitting import consulted
 from ckptio.resume.data.reach import is_stateful
 from ckptio.resume.loader import Resumable
-from ckptio.resume.portable import Place, Portable
+from ckptio.resume.portable import Divisible, Place
 
 DATA = "data"
 
@@ -224,13 +224,13 @@ class Loader:
             self._redo = (self.taken + self.ahead, own["random"])
 
 
-class Loaders(Portable):
+class Loaders(Divisible):
     """The entry for all of a trainer's loaders. A position waits here until its loader has been built."""
 
     kind = "loaders"
 
     def __init__(self, skip: Collection[str] = ()) -> None:
-        self._skip = skip
+        super().__init__(skip)
         self._place = Place(DATA, 0, 1, "")
         self._live: dict[str, Loader] = {}
         self._waiting: dict[str, dict[int, Any]] = {}
@@ -275,7 +275,7 @@ class Loaders(Portable):
         moved = saved_world_size != place.world_size
         for rank in consulted(place, saved, saved_world_size) if moved else [place.rank]:
             for name, state in saved[rank].items():
-                if not any(f"{place.name}/{name}/".startswith(f"{other}/") for other in self._skip):
+                if not any(f"{place.name}/{name}/".startswith(f"{other}/") for other in self.left_out):
                     found.setdefault(name, {})[rank] = state
 
         def apply() -> None:

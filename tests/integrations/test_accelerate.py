@@ -27,7 +27,18 @@ class Tally:
         self.evaluations = state["evaluations"]
 
 
-def job(url, data="map", accumulate=1, saving=None, life=None, at=None, eager=False, peek=False, **loading):
+def job(
+    url,
+    data="map",
+    accumulate=1,
+    saving=None,
+    life=None,
+    at=None,
+    eager=False,
+    skip_loaders=(),
+    peek=False,
+    **loading,
+):
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     jobs.seed_all(0)
     config = DataLoaderConfiguration(**loading)
@@ -49,7 +60,9 @@ def job(url, data="map", accumulate=1, saving=None, life=None, at=None, eager=Fa
     accelerator.register_for_checkpointing(tally)
     jobs.seed_all(jobs.rank())
 
-    ckpt = url and ckptio.Checkpointer(url, state_of(accelerator), **saving or {"save_interval": 2})
+    ckpt = url and ckptio.Checkpointer(
+        url, state_of(accelerator, skip_loaders=skip_loaders), **saving or {"save_interval": 2}
+    )
     step, fate = ckpt.resume() if ckpt else 0, jobs.Fate(life, at)
     if peek:
         next(iter(train))
@@ -104,9 +117,26 @@ def test_a_peek_after_resume_is_taken_back(tmp_path, at):
     assert endings(run(1, job, tmp_path, **options)) == endings(run(1, job, None, **options))
 
 
-def test_a_save_that_would_lose_gradients_is_refused(tmp_path):
-    with pytest.raises(ckptio.CheckpointError, match="Gradients are being accumulated"):
-        run(1, job, tmp_path, accumulate=2, eager=True, saving={"save_interval": 1})
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_save_between_micro_batches_resumes_exactly(tmp_path, world):
+    options = {"accumulate": 2, "eager": True, "saving": {"save_interval": 1}}
+    killed(world, job, tmp_path, at=4, **options)
+    assert steps(tmp_path)[-1] == 4
+    assert endings(run(world, job, tmp_path, **options)) == endings(run(world, job, None, **options))
+
+
+def test_a_loader_is_skipped_once(tmp_path):
+    killed(1, job, tmp_path, at=3)
+    killed(1, job, tmp_path, at=5, skip_loaders=[0])
+    # Step 4 is two batches into the epoch that began again. Had it been skipped once more, six would be left.
+    assert len(run(1, job, tmp_path, skip_loaders=[0])[0]["ids"]) == 4
+
+
+def test_a_private_name_that_is_gone_is_named():
+    accelerator = Accelerator(cpu=True)
+    del accelerator._custom_objects
+    with pytest.raises(ckptio.CheckpointError, match="no `_custom_objects`"):
+        state_of(accelerator)
 
 
 def example(folder, seed, epochs):

@@ -127,7 +127,7 @@ def build(
         train_dataloader=train,
         eval_dataloader=Evaluator(label="eval", dataloader=evals, metric_names=["Error"]),
         optimizers=DecoupledAdamW(model.parameters(), lr=0.05),
-        schedulers=CosineAnnealingWithWarmupScheduler("1ba", t_max="12ba"),
+        schedulers=options.pop("schedulers", CosineAnnealingWithWarmupScheduler("1ba", t_max="12ba")),
         algorithms=[EMA(half_life="2ba", update_interval="1ba")] if ema else [],
         callbacks=[*filter(None, [callback]), SpeedMonitor(), *stopping],
         seed=17,
@@ -329,3 +329,15 @@ def test_a_run_that_reached_its_threshold_stays_ended_until_that_changes(tmp_pat
     for threshold, expected in [(100, [2]), (100, [2]), (-1, [2, 4, 6])]:
         run(1, job, tmp_path, stop={"threshold": threshold})
         assert steps(tmp_path) == expected
+
+
+def test_an_edited_schedule_is_refused_or_taken(tmp_path):
+    longer = {"schedulers": CosineAnnealingWithWarmupScheduler("1ba", t_max="24ba"), "max_duration": "2ba"}
+    run(1, job, tmp_path, max_duration="2ba")
+    with pytest.raises(
+        ckptio.StateMismatchError, match="t_max of 'trainer/schedulers/0' was '12ba' and is now '24ba'"
+    ):
+        run(1, job, tmp_path, **longer)
+    longer["max_duration"] = "3ba"
+    (edited,) = run(1, job, tmp_path, saving={"hyperparameters": "script"}, **longer)
+    assert edited["end"][1] == run(1, job, None, **longer)[0]["end"][1]

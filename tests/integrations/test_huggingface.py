@@ -219,3 +219,21 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(1, example, tmp_path, [2, 3, 4, 6])
+
+
+def test_a_fine_tune_that_is_requeued_keeps_its_optimizer_and_its_data(tmp_path, output):
+    killed(1, job, tmp_path / "base", output, at=3)
+    saving = {"load_path": tmp_path / "base", "skip": ["optimizer", "scheduler", "data/train"]}
+    whole = run(1, job, tmp_path / "whole", output, saving=saving)
+    killed(1, job, tmp_path / "run", output, saving=saving, at=5)
+    assert endings(run(1, job, tmp_path / "run", output, saving=saving)) == endings(whole)
+
+
+def test_more_epochs_are_an_edit_of_the_schedule(url, output):
+    killed(1, job, url, output, at=3)
+    with pytest.raises(
+        ckptio.StateMismatchError, match="num_training_steps of 'scheduler' was 6 and is now 12"
+    ):
+        run(1, job, url, output, num_train_epochs=4)
+    killed(1, job, url, output, at=5, num_train_epochs=4, saving={"hyperparameters": "script"})
+    assert ckptio.load(url)["optimizer"]["param_groups"][0]["lr"] == 0.05 * (8 / 12)

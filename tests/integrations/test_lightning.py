@@ -347,3 +347,32 @@ def test_a_run_that_has_stopped_early_trains_no_more(tmp_path):
     options = {"callbacks": [partial(EarlyStopping, "val_loss", mode="max", patience=1)], "max_epochs": 4}
     first, again = (run(2, job, tmp_path, **options) for _ in range(2))
     assert (again[0]["ids"], endings(again), steps(tmp_path)[-1]) == ([], endings(first), 6)
+
+
+def with_rate(url, lr, **options):
+    trainer, module = build(url, **options)
+    module.lr = lr
+    trainer.fit(module)
+    return trainer.optimizers[0].param_groups[0]["lr"]
+
+
+def test_an_edited_rate_is_refused_or_taken(tmp_path):
+    options = {"max_epochs": 1, "limit_val_batches": 0}
+    killed(1, with_rate, tmp_path, 0.05, at=2, **options)
+    with pytest.raises(
+        ckptio.StateMismatchError, match=r"lr of group 0 of 'optimizers/0' was 0\.05 and is now 0\.2"
+    ):
+        run(1, with_rate, tmp_path, 0.2, **options)
+    edited = run(1, with_rate, tmp_path, 0.2, saving={"hyperparameters": "script"}, **options)
+    assert edited == run(1, with_rate, None, 0.2, **options)
+
+
+def without_a_private_name(url):
+    trainer, module = build(url)
+    del trainer.fit_loop._last_train_dl_reload_epoch
+    trainer.fit(module)
+
+
+def test_a_private_name_that_is_gone_is_named_before_training(tmp_path):
+    with pytest.raises(ckptio.CheckpointError, match="no `_last_train_dl_reload_epoch`"):
+        run(1, without_a_private_name, tmp_path)
