@@ -31,7 +31,7 @@ from ckptio.resume.settings import (
     plain_items,
     scheduler_settings,
 )
-from ckptio.resume.tunables import Tunables, can_replay, find_tunables, position_in
+from ckptio.resume.tunables import Tunables, can_replay, find_tunables, may_have_set, position_in
 
 _WAYS_ON = (
     "Set `hyperparameters: script` to go on with the new settings, or `hyperparameters: checkpoint` to keep the "
@@ -155,6 +155,7 @@ class Reconciliation:
                 undo.enter_context(_intercepting(scheduler, partial(self._load_scheduler, name)))
             restore_entries()
 
+        self._taken = [edit for edit in self._taken if not self._is_schedulers_work(edit)]
         for name, optimizer in tunables.optimizers.items():
             self._update_groups(name)
             _set_all(optimizer.param_groups, kept_rates.get(name, []))
@@ -186,6 +187,16 @@ class Reconciliation:
         }
         unknown = (edit for edit in differences if edit.old is UNKNOWN)
         return [edit for edit in unknown if edit.group is None or edit.key in keys[edit.owner]]
+
+    def _is_schedulers_work(self, edit: Edit) -> bool:
+        """For a setting with no recorded start: whether a scheduler explains the value that was restored."""
+        if edit.old is not UNKNOWN or edit.group is None:
+            return False
+        group = self._tunables.optimizers[edit.owner].param_groups[edit.group]
+        if edit.key != "lr" or "initial_lr" in group:
+            return edit.key in _cycled(group)
+        schedulers = self._tunables.schedulers_of(edit.owner).values()
+        return any(may_have_set(scheduler, edit.new, plain(group["lr"])) for scheduler in schedulers)
 
     def _refusal(self, edits: list[Edit]) -> str | None:
         if not edits:
@@ -288,18 +299,23 @@ class Reconciliation:
         if refusal := self._refusal([edit for edit in differences if edit.old is not UNKNOWN]):
             raise StateMismatchError(f"The state does not fit {self._saved.checkpoint}: {refusal}")
 
-        doubts = []
-        for edit in self._unrecorded(differences):
-            if edit.group is not None:
-                value = plain(self._tunables.optimizers[edit.owner].param_groups[edit.group].get(edit.key))
-                if not is_same(value, edit.new):
-                    doubts.append(edit._replace(old=value))
+        unexplained = (edit for edit in self._unrecorded(differences) if not self._is_schedulers_work(edit))
+        compared = (edit._replace(old=self._restored_value(edit)) for edit in unexplained)
+        doubts = [edit for edit in compared if not is_same(edit.old, edit.new)]
         if doubts and self._saved.rank == 0:
             log.warning(
                 "The checkpoint does not say how its script began, so these may be edits or the work of training: "
                 "%s. The saved values stay. For the script's, resume this step with `hyperparameters: script`.",
                 _listed(doubts),
             )
+
+    def _restored_value(self, edit: Edit) -> Any:
+        """Of a scheduler, only its constructor's arguments are told. The rest may count its progress."""
+        if edit.group is not None:
+            return plain(self._tunables.optimizers[edit.owner].param_groups[edit.group].get(edit.key))
+        is_argument = edit.key in constructor_arguments(type(self._tunables.schedulers[edit.owner]))
+        stored = plain_items(self._loaded.get(edit.owner, {})) if is_argument else {}
+        return stored.get(edit.key, edit.new)
 
     def _check_that_saved_values_hold(self) -> None:
         """A checkpoint holds no function, and no value that a scheduler leaves out of its state."""
@@ -350,8 +366,12 @@ def _scaled_rates(group: dict[str, Any], edit: Edit) -> dict[str, float]:
 
 def _scheduled(group: dict[str, Any]) -> dict[str, Any]:
     """The part of a parameter group that its schedulers have set."""
-    cycled = ("betas", "momentum") if "max_momentum" in group else ()
-    return {key: group[key] for key in ("initial_lr", *_SCHEDULED, *cycled) if key in group}
+    return {key: group[key] for key in ("initial_lr", *_SCHEDULED, *_cycled(group)) if key in group}
+
+
+def _cycled(group: dict[str, Any]) -> tuple[str, ...]:
+    """What a cyclic schedule moves against the rate."""
+    return ("betas", "momentum") if "max_momentum" in group else ()
 
 
 def _set_all(groups: list[dict[str, Any]], settings: list[dict[str, Any]]) -> None:

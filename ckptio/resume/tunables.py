@@ -1,6 +1,7 @@
 """The optimizers and schedulers of a state, wherever in it they are."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from math import isclose
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -107,3 +108,12 @@ def can_replay(scheduler: Any, stored: Mapping[str, Any]) -> bool:
         counts = type(scheduler).step.__module__ == LRScheduler.__module__ or bool(position_in(stored))
         return counts and not isinstance(scheduler, ReduceLROnPlateau)
     return hasattr(scheduler, "last_batch_iteration")
+
+
+def may_have_set(scheduler: Any, start: float, rate: float) -> bool:
+    """Whether it can have taken a group's rate from `start` to `rate`. Only for a plateau can one tell."""
+    if not isinstance(scheduler, ReduceLROnPlateau):
+        return True
+    while start > rate > 0 and not isclose(start, rate):
+        start *= scheduler.factor
+    return isclose(start, rate) or rate in scheduler.min_lrs

@@ -1,6 +1,7 @@
 """The ways in which scripts hand a length to a schedule. An edit of it is noticed, and of nothing else."""
 
 import itertools
+import logging
 import time
 from argparse import Namespace
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 import ckptio
 from tests.restart.test_hyperparameters import build, job, straight, train
@@ -174,3 +175,36 @@ def test_the_names_in_a_group_may_change_places(url):
         with ckptio.Checkpointer(url, state, background=False) as ckpt:
             assert ckpt.resume() == step
             ckpt.save(step + 1)
+
+
+def plateau(optimizer, _):
+    class OnEveryStep(ReduceLROnPlateau):
+        def step(self):
+            super().step(1.0)
+
+    return OnEveryStep(optimizer, factor=0.5, patience=1)
+
+
+def from_torch_file(url, mode, schedule, **edit):
+    """Like a checkpoint of ckptio 0.2, the file does not say how its script began."""
+    saved, _ = straight(6, schedule=schedule)
+    path = url.with_name("old.pt")
+    torch.save({key: value.state_dict() for key, value in saved.items()}, path)
+    state = build(schedule=schedule, **edit)
+    with ckptio.Checkpointer(url, state, background=False, load_path=path, hyperparameters=mode) as ckpt:
+        ckpt.resume()
+    return train(state, 3), train(saved, 3)
+
+
+@pytest.mark.parametrize("mode", ["match", "script"])
+@pytest.mark.parametrize("schedule", [plateau, HandWritten, "one cycle"])
+def test_without_a_record_the_work_of_a_scheduler_is_no_edit(url, caplog, mode, schedule):
+    resumed, expected = from_torch_file(url, mode, schedule)
+    assert resumed == expected
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize(("schedule", "edit"), [(plateau, {"lr": 0.03}), (CountingItself, {"length": 40})])
+def test_without_a_record_what_may_be_an_edit_is_reported(url, caplog, schedule, edit):
+    from_torch_file(url, "match", schedule, **edit)
+    assert f"is now {next(iter(edit.values()))}" in caplog.text
