@@ -1,5 +1,6 @@
 """Damaged, unfinished and unsafe sources are refused, with the cause."""
 
+import importlib
 import json
 import pickle
 import random
@@ -14,6 +15,7 @@ from safetensors.torch import save_file
 import ckptio
 from ckptio.cli import main
 from tests.convert.models import Net, assert_same, resume, save_as, save_run
+from tests.support.ranks import outcomes
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -185,3 +187,14 @@ def test_a_sound_source_that_cannot_be_read_says_how_it_was_saved(tmp_path):
     dcp.save({"w": torch.ones(2)}, storage_writer=writer)
     with pytest.raises(ckptio.CheckpointError, match="SAFETENSORS"):
         ckptio.load(tmp_path / "dcp")
+
+
+def _without_the_unpickler(folder):
+    del pickle._Unpickler
+    importlib.reload(importlib.import_module("ckptio.resume.foreign.dcp"))
+    ckptio.load(folder)
+
+
+def test_only_dcp_folders_need_the_private_unpickler_of_python(tmp_path):
+    (outcome,) = outcomes(1, _without_the_unpickler, save_as("dcp", Net(1), tmp_path / "old"))
+    assert isinstance(outcome, ckptio.CheckpointError) and "pickle._Unpickler" in str(outcome)

@@ -46,14 +46,22 @@ class _Record:
         self.state = state
 
 
-class _Unpickler(pickle._Unpickler):
-    """Not the one in C, which keeps its memo in an array: a damaged index would make that gigabytes long."""
+# Not the one in C, which keeps its memo in an array: a damaged index would make that gigabytes long.
+_PythonUnpickler: Any = getattr(pickle, "_Unpickler", object)
 
-    # This opcode allocates the size that it names before it reads, and DCP has no use for it.
-    dispatch = {k: v for k, v in pickle._Unpickler.dispatch.items() if k != pickle.BYTEARRAY8[0]}  # noqa: RUF012
 
+class _Unpickler(_PythonUnpickler):  # type: ignore[misc]
     def __init__(self, data: bytes, url: str) -> None:
+        if not hasattr(self, "dispatch"):
+            raise CheckpointError(
+                f"Cannot read {url} safely, since this Python's pickle._Unpickler is not as ckptio knows it. "
+                "Load the folder with DCP, or convert it with `ckptio import` under an older Python."
+            )
         super().__init__(io.BytesIO(data))
+        # This opcode allocates the size that it names before it reads, and DCP has no use for it.
+        self.dispatch: dict[int, Any] = {
+            opcode: load for opcode, load in self.dispatch.items() if opcode != pickle.BYTEARRAY8[0]
+        }
         self._url = url
 
     def find_class(self, module: str, name: str) -> Any:

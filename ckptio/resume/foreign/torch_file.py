@@ -22,6 +22,7 @@ from ckptio.errors import CheckpointError
 from ckptio.format.records import METADATA_LIMIT
 from ckptio.log import log
 from ckptio.resume.foreign.source import Excerpt, Extent, Find, Source, Stored, Unreadable
+from ckptio.resume.modules import with_metadata
 from ckptio.tensors.flatten import DTYPE_NAMES, is_dense
 
 ZIP = b"PK\x03\x04"
@@ -202,7 +203,8 @@ def _map(value: Any, change: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if type(value) in (dict, OrderedDict):
-        return type(value)((key, _map(item, change)) for key, item in value.items())
+        changed = type(value)((key, _map(item, change)) for key, item in value.items())
+        return with_metadata(changed, getattr(value, "_metadata", None))
     if type(value) in (list, tuple):
         return type(value)(_map(item, change) for item in value)
     return value
