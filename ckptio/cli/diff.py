@@ -110,7 +110,9 @@ def _open(target: str, other: str | None, steps: list[int]) -> tuple[Checkpoint,
             continue
         found.append(Checkpoint(run, candidate))
         if len(found) == 2:
-            return found[1], found[0]
+            # Those that have diverged are offered last, though they are newer.
+            before, after = sorted(found, key=lambda checkpoint: checkpoint.commit.sequence)
+            return before, after
     if not found:
         raise nothing_at(run)
     raise NotFoundError(f"Nothing comes before {found[0]}. Name a second run, or a step, to compare it with.")

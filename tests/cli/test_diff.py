@@ -46,6 +46,17 @@ def test_the_one_before_is_the_ancestor(cli, tmp_path):
     assert cli("diff", tmp_path, "--json").json["before"]["step"] == 10
 
 
+def test_the_older_one_comes_first_though_the_newer_has_diverged(cli, tmp_path):
+    model = torch.nn.Linear(2, 2)
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    with ckptio.Checkpointer(tmp_path, state, background=False) as checkpointer:
+        checkpointer.save(1)
+        model.weight.data.fill_(math.nan)
+        checkpointer.save(2)
+    report = cli("diff", tmp_path, "--json").json
+    assert (report["before"]["step"], report["after"]["step"]) == (1, 2)
+
+
 def test_exit_code(cli, trained, run):
     assert "No differences" in cli("diff", trained, run, "--exit-code").out
     cli("diff", trained, "--exit-code", code=7)
