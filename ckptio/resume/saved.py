@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from ckptio.errors import StateMismatchError, listed
 from ckptio.format import records
 from ckptio.format.records import Copy
-from ckptio.format.regions import Region, whole
+from ckptio.format.regions import Region, intersect, whole
 from ckptio.format.values import Decoder, Tag, leaf_tag, members, with_members
 from ckptio.resume.moments import allocate_among
 from ckptio.store.checkpoint import Checkpoint
@@ -145,16 +146,29 @@ class Saved:
         entry = next((key for key in self.checkpoint.entries if f"{name}/".startswith(f"{key}/")), name)
         return StateMismatchError(
             f"{name!r} differed between the ranks when {self.checkpoint} was saved, so there is no "
-            f"value for a job with {self.world_size} ranks in this layout. Use the {self.checkpoint.commit.world_size} "
-            f"ranks of that job, or go on without it: skip=[{entry!r}]."
+            f"value for a job with {self.world_size} ranks in this layout. Use the layout and the "
+            f"{self.checkpoint.commit.world_size} ranks of that job, or go on without it: skip=[{entry!r}]."
         )
 
     def fill(self, name: str, target: Leaf, tag: str = "tensor") -> None:
         copy = self.copy(name, tag)
         if copy.shape != target.shape:
             self.problems.append(f"{name!r} has the shape {tuple(target.shape)} here and {copy.shape} there")
+        elif isinstance(target, Sharded) and self._would_mix(copy, target):
+            raise self.no_value(name)
         elif self.check_dtype(name, copy, target.dtype, may_widen=tag == "buffer"):
             self.filler.want(name, copy, target)
+
+    def _would_mix(self, copy: Copy, target: Sharded) -> bool:
+        """Whether ranks that had different values would now each give shards to one tensor.
+
+        They do not if the team shares one value, or if each rank holds again all that it wrote of its own.
+        """
+        if not self.same_world or self.rank not in copy.ranks or target.team in copy.ranks:
+            return False
+        written = [region for rank, region in copy.shards if rank == self.rank]
+        kept = [part for region in written for own in target.regions if (part := intersect(region, own))]
+        return sum(prod(size) for _, size in kept) < sum(prod(size) for _, size in written)
 
     def fill_all(self, live: Targets, buffers: Container[str] = ()) -> None:
         """`fill` for each, by a shorter way for those that simply fit. There may be 100,000."""
@@ -291,7 +305,7 @@ class Saved:
             if isinstance(tag, Tag) and tag.placements:
                 spread = allocate_among(dtensors(), copy.shape, self.dtype(copy), tag.placements)
                 if spread is not None:
-                    self.filler.want(name, copy, as_leaf(spread))
+                    self.fill(name, as_leaf(spread), tag)
                     return _with_gradients(spread, tag)
             device = own.device if isinstance(own, torch.Tensor) and tag != "ndarray" else None
             return _with_gradients(self.fresh(name, copy, tag, device), tag)

@@ -80,6 +80,16 @@ def test_replicas_that_differed_are_refused_at_another_world_size_until_they_agr
         run(1, _load_each, url, "plain", [3])
 
 
+@pytest.mark.parametrize(
+    ("world", "saved", "live"), [(2, "ddp", "fsdp2"), (2, "ddp", "fsdp1"), (4, "hsdp", "fsdp2")]
+)
+def test_replicas_that_differed_are_not_mixed_into_the_shards_of_another_layout(url, world, saved, live):
+    run(world, _part_and_agree, url, saved, 3)
+    run(world, _load_each, url, live, [4])
+    for outcome in outcomes(world, _load_each, url, live, [3]):
+        assert isinstance(outcome, ckptio.StateMismatchError) and "in this layout" in str(outcome)
+
+
 class Momentum(torch.optim.Optimizer):
     """Not torch's own, so that nothing is known of its state."""
 
