@@ -16,11 +16,19 @@ _KNOWN_HOOKS = "torch.distributed."
 
 def saves_itself(module: nn.Module) -> bool:
     return (
-        _overrides(module, "state_dict")
+        overrides_state_dict(module)
         or _overrides(module, "_save_to_state_dict")
         or _has_own_hooks(module, "_state_dict_pre_hooks")
         or _has_own_hooks(module, "_state_dict_hooks")
     )
+
+
+def overrides_state_dict(module: nn.Module) -> bool:
+    return _overrides(module, "state_dict")
+
+
+def has_save_hooks(module: nn.Module) -> bool:
+    return bool(_own_hooks(module, "_state_dict_hooks"))
 
 
 def loads_itself(module: nn.Module) -> bool:
@@ -47,6 +55,22 @@ def keys_it_saves(module: nn.Module, prefix: str) -> set[str]:
     if _overrides(module, "_save_to_state_dict") and hasattr(module, "_save_to_state_dict"):
         module._save_to_state_dict(values, prefix, True)
     return {key for key in values if not key.endswith("_flat_param")}
+
+
+def keys_its_hooks_add(module: nn.Module, prefix: str, values: Mapping[str, Any]) -> set[str]:
+    """The keys with new contents, when its hooks are shown `values`. Their tensors are on the meta device.
+
+    What a hook only renames or works out from those tensors has no data either, and is not new.
+    """
+    given = dict(values)
+    for hook in _own_hooks(module, "_state_dict_hooks"):
+        given = hook(module, given, prefix, {}) or given
+    old = set(map(id, values.values()))
+    return {
+        key
+        for key, value in given.items()
+        if id(value) not in old and not (isinstance(value, Tensor) and value.is_meta)
+    }
 
 
 def own_parameters(module: nn.Module) -> Iterable[tuple[str, Tensor]]:
@@ -85,6 +109,9 @@ def _is_known(method: object) -> bool:
 
 def _has_own_hooks(module: nn.Module, table: str) -> bool:
     hooks = vars(module).get(table)
-    if not hooks:
-        return hooks is None
-    return not all(str(getattr(hook, "__module__", "")).startswith(_KNOWN_HOOKS) for hook in hooks.values())
+    return bool(_own_hooks(module, table)) if hooks else hooks is None
+
+
+def _own_hooks(module: nn.Module, table: str) -> list[Any]:
+    hooks = vars(module).get(table, {}).values()
+    return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith(_KNOWN_HOOKS)]

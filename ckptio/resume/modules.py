@@ -3,9 +3,10 @@
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
@@ -13,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from ckptio.errors import CheckpointError, StateMismatchError, listed
 from ckptio.format.names import escape
 from ckptio.format.values import Decoder, members, metadata_of
+from ckptio.log import log
 from ckptio.resume import module_code
 from ckptio.resume.flat_parameters import is_fsdp1, originals
 from ckptio.resume.objects import watch_unsaved
@@ -169,11 +171,29 @@ class ModuleState:
     def _refuse_added_keys(self, values: Mapping[str, Any]) -> None:
         """A module's saving and loading code expects whole parameters, which FSDP1 would have to gather."""
         for prefix, child in self._modules:
-            if added := sorted(module_code.keys_it_saves(child, prefix) - values.keys()):
+            if module_code.overrides_state_dict(child):
+                _warn_of_unknown_keys(self.name, f"the state_dict of {type(child).__name__}")
+            written = module_code.keys_it_saves(child, prefix) - values.keys()
+            if added := sorted(written | self._keys_of_hooks(child, prefix, values)):
                 raise CheckpointError(
                     f"Cannot store {self.name!r}: under FSDP1, what {type(child).__name__} adds to its state dict "
                     f"would be lost ({listed(added)}). Use buffers or get_extra_state for it, or FSDP2."
                 )
+
+    def _keys_of_hooks(self, child: nn.Module, prefix: str, values: Mapping[str, Any]) -> set[str]:
+        """What a module's state dict hooks add. They are tried on whole tensors that have no data."""
+        if not module_code.has_save_hooks(child):
+            return set()
+        shapes = {
+            self._clean(key): _without_data(value) for key, value in values.items() if key.startswith(prefix)
+        }
+        try:
+            return module_code.keys_its_hooks_add(child, self._clean(prefix), shapes)
+        except Exception as error:
+            _warn_of_unknown_keys(
+                self.name, f"a state dict hook of {type(child).__name__} ({type(error).__name__})"
+            )
+            return set()
 
     def _unusual_metadata(self) -> dict[str, Any]:
         """What torch notes of the modules, without what goes without saying. Most models have none."""
@@ -338,6 +358,21 @@ def with_metadata(values: dict[str, Any], metadata: Any) -> dict[str, Any]:
     values = OrderedDict(values)
     vars(values)["_metadata"] = metadata
     return values
+
+
+def _without_data(value: Any) -> Any:
+    if not isinstance(value, Tensor | Sharded):
+        return value
+    return torch.empty(value.shape, dtype=value.dtype, device="meta")
+
+
+@cache  # Once, and not at every save.
+def _warn_of_unknown_keys(entry: str, code: str) -> None:
+    log.warning(
+        "Under FSDP1, ckptio cannot run %s in %r. If that adds keys, they are not stored: use buffers or "
+        "get_extra_state for them, or FSDP2.",
+        *(code, entry),
+    )
 
 
 def _as_loaded(key: str) -> str:

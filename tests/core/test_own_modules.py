@@ -10,9 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ckptio
 from ckptio.cli import main
+from tests.core.gates import warnings_logged
 from tests.core.restarts import assert_resumes_exactly, resume, save, train
 from tests.core.training import assert_same
-from tests.support.ranks import outcomes
+from tests.support.ranks import outcomes, run
 
 
 class LateBuffer(nn.Linear):
@@ -135,6 +136,39 @@ def test_keys_that_would_be_lost_under_fsdp1_are_refused(url):
         assert isinstance(error, ckptio.CheckpointError) and "weight.scale" in str(error)
 
 
+def _add_a_count(module, state, prefix, metadata):
+    state[prefix + "count"] = 3
+
+
+def _transpose(module, state, prefix, metadata):
+    state[prefix + "kernel"] = state.pop(prefix + "weight").t()
+
+
+def _offload(module, state, prefix, metadata):
+    state[prefix + "weight"] = state[prefix + "weight"].cpu()
+
+
+def _hooked_under_fsdp1(url):
+    def state(hook):
+        model = nn.Sequential(nn.Linear(6, 6))
+        model[0].register_state_dict_post_hook(hook)
+        return {"model": FullyShardedDataParallel(model, device_id=torch.device("cpu"))}
+
+    messages = warnings_logged()
+    save(url / "renamed", state(_transpose))
+    assert not messages
+    save(url / "unknown", state(_offload))
+    assert len(messages) == 1 and "hook of Linear" in messages[0]
+    save(url / "own", {"model": FullyShardedDataParallel(AdapterOnly(), device_id=torch.device("cpu"))})
+    assert len(messages) == 2 and "state_dict of AdapterOnly" in messages[1]
+    with pytest.raises(ckptio.CheckpointError, match=r"would be lost \(0\.count\)"):
+        save(url / "added", state(_add_a_count))
+
+
+def test_keys_that_a_hook_adds_under_fsdp1_are_refused(url):
+    run(2, _hooked_under_fsdp1, url)
+
+
 class AdapterOnly(nn.Sequential):
     """Saves just what it trains. Its methods take no options."""
 
@@ -218,6 +252,20 @@ def test_a_module_is_told_the_version_that_was_saved(url, entry, old, new):
     expected.load_state_dict(saved.state_dict())
     save(url, {"model": entry(saved)})
     resume(url, {"model": entry(live)})
+    assert_same(live.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("entry", [lambda model: model, Holder], ids=["module", "object"])
+@pytest.mark.parametrize("imported", [False, True])
+@pytest.mark.parametrize("new", [2, 3])
+def test_a_module_is_told_the_version_in_a_torch_file(tmp_path, entry, imported, new):
+    saved, live, expected = (nn.Sequential(Versioned(version)) for version in (1, new, new))
+    expected.load_state_dict(saved.state_dict())
+    torch.save({"model": saved.state_dict()}, source := tmp_path / "old.pt")
+    if imported:
+        assert main(["import", str(source), str(tmp_path / "run")]) == 0
+        source = tmp_path / "run"
+    ckptio.load(source, {"model": entry(live)})
     assert_same(live.state_dict(), expected.state_dict())
 
 
