@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -19,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from ckptio.errors import listed
 from ckptio.log import log
 from ckptio.resume import hook_state, late_ddp, reducer
+from ckptio.resume.holdings import modules_of
 from ckptio.resume.portable import Place
 from ckptio.resume.randomness import BUCKETS, LATE_BUCKETS, RandomState
 from ckptio.resume.reducer import Order
@@ -49,21 +51,31 @@ class Memory(NamedTuple):
 class RandomStateAndBuckets(RandomState):
     """The hidden entry: what decides a run's bits without being anybody's state."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[nn.Module], owners: Mapping[str, object]) -> None:
+        """`owners` are the objects in `state` by name. They may hold modules too, as a model's wrapper does."""
         super().__init__()
         self.restored: set[int] = set()
         """The ids of the modules' tensors that the checkpoint fills."""
-        self._modules = list(modules)
-        if self._modules:
+        self._listed, self._owners = list(modules), owners
+        if self._listed or owners:
             # Now, and not while training waits for the first save. A copy of a DDP is known only by this.
             late_ddp.all_wrappers().update(self._inner(DistributedDataParallel))
 
+    @cached_property
+    def _modules(self) -> list[nn.Module]:
+        held = [module for name in sorted(self._owners) for module in modules_of(self._owners[name])]
+        listed_ids = set(map(id, self._listed))
+        return [
+            *self._listed,
+            *{id(module): module for module in held if id(module) not in listed_ids}.values(),
+        ]
+
     def _inner(self, kind: type) -> list[Any]:
-        return [inner for module in self._modules for inner in module.modules() if isinstance(inner, kind)]
+        return [inner for module in self._listed for inner in module.modules() if isinstance(inner, kind)]
 
     def _wrappers(self) -> list[Any]:
         # One whose construction failed may live on in a traceback.
-        wrappers = late_ddp.all_wrappers() if self._modules else ()
+        wrappers = late_ddp.all_wrappers() if self._listed or self._owners else ()
         return [wrapper for wrapper in wrappers if hasattr(wrapper, "module") and hasattr(wrapper, "device")]
 
     def _keys(self) -> dict[int, tuple[str, Tensor]]:

@@ -22,6 +22,7 @@ from ckptio.resume.modules import ModuleState, Named, as_it_is
 from ckptio.resume.optimizers import MASTERS, OptimizerState
 from ckptio.resume.portable import Place, Portable
 from ckptio.resume.saved import ByRankTrees, Saved
+from ckptio.resume.weight_views import WeightViews
 from ckptio.tensors.flatten import Flat, Inline, Targets, is_dense
 from ckptio.tensors.shards import Leaf, Sharded, Unsupported, as_leaf, parts
 
@@ -65,8 +66,10 @@ class State:
             else:
                 self._find([key], value, state)
         if random:
-            modules = [entry.value for entry in self.entries if entry.kind == "module"]
-            self._find([RANDOM], RandomStateAndBuckets(modules if world_size > 1 else ()), None)
+            entries = self.entries if world_size > 1 else ()
+            modules = [entry.value for entry in entries if entry.kind == "module"]
+            owners = {entry.name: entry.value for entry in entries if entry.kind == "object"}
+            self._find([RANDOM], RandomStateAndBuckets(modules, owners), None)
         self._refuse_twins()
         stand_ins = {entry.name: entry.value for entry in self.entries if entry.kind == "stand-in"}
         for name, stand_in in stand_ins.items():
@@ -224,11 +227,12 @@ class State:
         modules, known = self.modules(loading=True)
         steps: list[Callable[[], object]] = []
         refiller = Refiller()
+        views = WeightViews(modules.values())
         for entry in sorted(entries, key=lambda entry: _ORDER.get(entry.kind, 2)):
             name, value = entry.name, entry.value
             stored = checkpoint.entries[name].kind if name in checkpoint.entries else "tensor"
             if entry.kind == "data":
-                steps.append(_plan_data(saved, entry, stored, refiller))
+                steps.append(_plan_data(saved, entry, stored, refiller, views))
             elif stored == "tensor" or (isinstance(value, Portable) and stored != entry.kind):
                 saved.problems.append(f"{name!r} is of the kind {entry.kind!r} here and {stored!r} there")
             elif entry.kind == "module":
@@ -322,13 +326,17 @@ def _holds_objects(value: Any, depth: int) -> bool:
     )
 
 
-def _plan_data(saved: Saved, entry: Entry, stored: str, refiller: Refiller) -> Callable[[], None]:
+def _plan_data(
+    saved: Saved, entry: Entry, stored: str, refiller: Refiller, views: WeightViews
+) -> Callable[[], None]:
     name = entry.name
     tree: Any = [stored]
     if stored == "tensor":
         result = saved.decode(tree, name, lambda name, _: saved.fresh(name, saved.copy(name)))
     else:
-        tree, result = saved.restore(name, entry.value, resizable=lambda _: False)
+        copied = views.since_copied(saved, name, entry.value)
+        replaced = {name, *copied} if copied else copied
+        tree, result = saved.restore(name, entry.value, resizable=replaced.__contains__)
     if tree is None:
         refiller.keep(entry.value)
     changeable = isinstance(entry.parent, MutableMapping | list) or isinstance(entry.value, MUTABLE)

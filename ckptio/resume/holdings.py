@@ -22,7 +22,7 @@ def is_data_source(value: object) -> bool:
     return hasattr(type(value), "__iter__") or hasattr(type(value), "__getitem__")
 
 
-def held(owner: object) -> Iterator[nn.Module | Optimizer | Tensor]:
+def held(owner: object, into_optimizers: bool = True) -> Iterator[nn.Module | Optimizer | Tensor]:
     """The modules, optimizers and tensors in an object's attributes, or named by its `state_dict`. Nearest first."""
     nearest = [*_attributes(owner), *_named_by(getattr(owner, "state_dict", None))]
     waiting: deque[tuple[Any, int]] = deque((item, 1) for item in nearest)
@@ -34,8 +34,14 @@ def held(owner: object) -> Iterator[nn.Module | Optimizer | Tensor]:
         seen.add(id(value))
         if issubclass(type(value), nn.Module | Optimizer | Tensor):
             yield value
+        if issubclass(type(value), Optimizer) and not into_optimizers:
+            continue
         if depth < _DEEPEST and len(waiting) < _MOST_VISITS:
             waiting.extend((item, depth + 1) for item in islice(_contents(value), _MOST_ITEMS))
+
+
+def modules_of(owner: object) -> list[nn.Module]:
+    return [value for value in held(owner, into_optimizers=False) if isinstance(value, nn.Module)]
 
 
 def weights_of(owner: object) -> Iterator[Tensor]:

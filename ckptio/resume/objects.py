@@ -1,7 +1,7 @@
 """Anything else with `state_dict` and `load_state_dict`: schedulers, scalers, averages, generators."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ckptio.errors import StateMismatchError, listed
+from ckptio.log import log
 from ckptio.resume import randomness
 from ckptio.resume.holdings import held, is_data_source, weights_of
 from ckptio.resume.saved import Saved, tensor_names
 from ckptio.tensors.flatten import Targets
+from ckptio.tensors.likeness import digest_sample
 from ckptio.tensors.shards import Leaf, is_dtensor
 from ckptio.tensors.stream import Stream
 
@@ -71,40 +73,80 @@ def plan_restore(saved: Saved, name: str, value: Any, access: Accessors) -> Call
     get, put = access
     if getattr(type(value), "follows_first_rank", False):
         saved.followers.add(name)
-    result, check = _plan_value(saved, name, value, get, None)
 
-    def apply() -> None:
-        state = result()
+    def load(state: Any) -> None:
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             _reorder(state, saved.group_order.get(id(value.optimizer), []))
         put(state)
-        check()
 
-    return apply
+    return _plan_value(saved, name, value, (get, load), None)
 
 
 def plan_part(saved: Saved, name: str, key: str, value: Any) -> Callable[[], object]:
     """As `plan_restore`, for an object whose state is under one key of its entry."""
-    result, check = _plan_value(saved, name, value, lambda: {key: value.state_dict()}, key)
-
-    def apply() -> None:
-        value.load_state_dict(result()[key])
-        check()
-
-    return apply
+    access = (lambda: {key: value.state_dict()}, lambda state: value.load_state_dict(state[key]))
+    return _plan_value(saved, name, value, access, key)
 
 
 def _plan_value(
-    saved: Saved, name: str, value: Any, get: Callable[[], Any], key: str | None
-) -> tuple[Callable[[], Any], Callable[[], None]]:
-    """Returns what gives the saved state, and the check for after it has been loaded."""
+    saved: Saved, name: str, value: Any, access: Accessors, key: str | None
+) -> Callable[[], None]:
+    get, put = access
     live = None if key is None else {key: None}
     if _must_ask_first(saved, name, value):
         with suppress(Exception):  # It may have no state until it has been loaded or used.
             live = get()
     dtensors = cache(lambda: list(filter(is_dtensor, weights_of(value))))
     _, result = saved.restore(name, live, lambda _: True, keep_own=key is None, dtensors=dtensors)
-    return result, watch_unsaved(saved, name, live, get)
+    check = watch_unsaved(saved, name, live, get)
+
+    def apply() -> None:
+        state = result()
+        with _watching_untaken(saved, name, _leaves(live, name), state, get):
+            put(state)
+        check()
+
+    return apply
+
+
+@contextmanager
+def _watching_untaken(
+    saved: Saved, name: str, live: Mapping[str, Leaf], state: Any, get: Callable[[], Any]
+) -> Iterator[None]:
+    """Around a load. One that takes no tensor at all counts on their being filled in place, as DCP does it."""
+    given = _leaves(state, name) if live else {}
+    pairs = {
+        key: (own, new)
+        for key, own in live.items()
+        if isinstance(own, Tensor)
+        and isinstance(new := given.get(key), Tensor)
+        and (own.shape, own.dtype) == (new.shape, new.dtype)
+        and own.data_ptr() != new.data_ptr()
+    }
+    writes = {key: _writes(own) for key, (own, _) in pairs.items()}
+    # A write through `.data` is not counted, so the values are watched as well.
+    sample = digest_sample([own for own, _ in pairs.values()])
+    yield
+    unwritten = {key: own for key, (own, _) in pairs.items() if _writes(own) == writes[key]}
+    after = _leaves(get(), name) if unwritten else {}
+    kept = [
+        key
+        for key, own in unwritten.items()
+        if isinstance(now := after.get(key), Tensor) and now.data_ptr() == own.data_ptr()
+    ]
+    untaken = [key for key in kept if digest_sample(pairs[key][:1]) != digest_sample(pairs[key][1:])]
+    if not untaken:
+        return
+    took_none = len(kept) == len(pairs) and digest_sample([own for own, _ in pairs.values()]) == sample
+    of_other_entries = {want.tensor.data_ptr() for want in saved.filler.wants}
+    if took_none and not any(pairs[key][0].data_ptr() in of_other_entries for key in untaken):
+        for own, new in pairs.values():
+            own.detach().copy_(new)
+    else:
+        log.warning(
+            "The load_state_dict of %r did not take %s from %s. For an exact resume, have it copy them.",
+            *(name, listed(map(repr, untaken)), saved.checkpoint),
+        )
 
 
 def _must_ask_first(saved: Saved, name: str, value: Any) -> bool:

@@ -5,6 +5,7 @@ import logging
 import sys
 from contextlib import nullcontext
 from logging.handlers import BufferingHandler
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -105,6 +106,8 @@ def _train(url, setup, stop):
     if "frozen" in setup:
         gc.freeze()
     state = {"model": entry if "bare" in setup else model, "optimizer": optimizer}
+    if "in an object" in setup:
+        state["model"] = SimpleNamespace(state_dict=module.state_dict, load_state_dict=module.load_state_dict)
     if "tensors in state" in setup:
         _, power = model._comm_hooks[0]
         state |= {"errors": power.error_dict, "p": power.p_memory_dict, "q": power.q_memory_dict}
@@ -147,6 +150,7 @@ SETUPS = [
     "bare, compiled",
     "bare, built late, noise",
     "bare, built late, static, find unused",
+    "in an object, feedback hook",
     "order by rank",
     "static",
     "static, unused, reentrant, views, by rank",

@@ -2,6 +2,8 @@
 
 import os
 from collections import Counter, OrderedDict, defaultdict, deque
+from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch import nn, optim
 from torchdata import nodes
 
 import ckptio
-from tests.core.restarts import assert_resumes_exactly, resume, save
+from tests.core.restarts import SAVED_AT, assert_resumes_exactly, resume, save, train
 from tests.core.test_own_optimizers import Lenient, network
 from tests.core.training import assert_same
 from tests.support.manual import blocks
@@ -128,6 +130,59 @@ def test_an_object_may_reset_itself_before_it_takes_the_state(url):
     save(url, {"object": saved})
     resume(url, {"object": live})
     assert_same(live.state_dict(), saved.state_dict())
+
+
+class Average:
+    """Its load takes only these keys. Under DCP that is enough, since the tensors have been filled in place."""
+
+    def __init__(self, *taken):
+        self.tensors, self.taken = {"first": torch.rand(3), "second": torch.rand(3)}, taken
+
+    def state_dict(self):
+        return dict(self.tensors)
+
+    def load_state_dict(self, state):
+        for key in self.taken:
+            self.tensors[key].data.copy_(state[key])
+
+
+@pytest.mark.parametrize("taken", [(), ("first", "second")])
+def test_an_object_may_count_on_its_tensors_being_filled_in_place(url, taken, caplog):
+    saved, live = Average(), Average(*taken)
+    save(url, {"average": saved})
+    resume(url, {"average": live})
+    assert_same(live.tensors, saved.tensors)
+    assert "did not take" not in caplog.text
+
+
+def test_a_tensor_that_a_load_passes_over_stays_and_is_named(url, caplog):
+    saved, live = Average(), Average("first")
+    second = live.tensors["second"].clone()
+    save(url, {"average": saved})
+    resume(url, {"average": live})
+    assert_same(live.tensors, {"first": saved.tensors["first"], "second": second})
+    assert "did not take 'average/second' from" in caplog.text
+
+
+def _with_best_weights(copied_at):
+    model = nn.Linear(6, 6)
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    state = {"model": model, "optimizer": optimizer, "best": model.state_dict(), "step": 0}
+    _, train_step = train(state, model, optimizer)
+
+    def step():
+        train_step()
+        state["step"] += 1
+        if state["step"] == copied_at:
+            state["best"] = deepcopy(model.state_dict())
+        return model.weight.detach().clone(), state["best"]["weight"].clone()
+
+    return state, step
+
+
+@pytest.mark.parametrize("copied_at", [2, SAVED_AT, None])
+def test_weights_that_start_as_views_of_a_module_and_may_become_copies(url, copied_at):
+    assert_resumes_exactly(url, partial(_with_best_weights, copied_at))
 
 
 class Points:

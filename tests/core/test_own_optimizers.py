@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 
 import ckptio
+from ckptio.cli import main
 from tests.core.restarts import assert_resumes_exactly, resume, save, train
 from tests.core.training import assert_same, data_files
 from tests.support.ranks import outcomes
@@ -238,6 +239,15 @@ def test_a_container_loads_its_own_state_dict_from_a_torch_file(tmp_path):
     step()
     torch.save({key: value.state_dict() for key, value in saved.items()}, tmp_path / "file.pt")
     ckptio.load(tmp_path / "file.pt", live)
+    assert_same(live["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+def test_a_containers_own_state_dict_can_be_exported(url, tmp_path):
+    (saved, step), (live, _) = _container(), _container()
+    step()
+    save(url, saved)
+    assert main(["export", str(url), str(tmp_path / "own.pt"), "--key", "optimizer/ckptio.state_dict"]) == 0
+    live["optimizer"].load_state_dict(torch.load(tmp_path / "own.pt"))
     assert_same(live["optimizer"].state_dict(), saved["optimizer"].state_dict())
 
 
