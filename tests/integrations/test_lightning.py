@@ -360,7 +360,7 @@ def test_an_edited_rate_is_refused_or_taken(tmp_path):
     options = {"max_epochs": 1, "limit_val_batches": 0}
     killed(1, with_rate, tmp_path, 0.05, at=2, **options)
     with pytest.raises(
-        ckptio.StateMismatchError, match=r"lr of group 0 of 'optimizers/0' was 0\.05 and is now 0\.2"
+        ckptio.StateMismatchError, match=r"lr of group 0 of 'optimizers/#0' was 0\.05 and is now 0\.2"
     ):
         run(1, with_rate, tmp_path, 0.2, **options)
     edited = run(1, with_rate, tmp_path, 0.2, saving={"hyperparameters": "script"}, **options)
