@@ -18,8 +18,9 @@ from ckptio.resume.parameters import all_parameters, modules_and_optimizers
 from ckptio.resume.portable import Divisible
 from ckptio.resume.saved import Saved
 from ckptio.resume.schedule import Window
-from ckptio.resume.script import OWN_ENTRIES, ScriptRecord, read_record
+from ckptio.resume.script import OWN_ENTRIES, ScriptRecord, newest_record, read_record
 from ckptio.resume.trained import DivergenceWatch
+from ckptio.store.run import Run
 from ckptio.tensors.flatten import Flat
 from ckptio.tensors.ranks import World
 
@@ -27,12 +28,12 @@ from ckptio.tensors.ranks import World
 class TrainingState:
     """Lives as long as its checkpointer, and is used by the training thread alone."""
 
-    def __init__(self, entries: Mapping[Any, Any], world: World, hyperparameters: str) -> None:
+    def __init__(self, entries: Mapping[Any, Any], run: Run, world: World, hyperparameters: str) -> None:
         self.has_begun = False
         """Whether this job has resumed or saved."""
         self.spent_skips: set[str] = set()
         """The names in `skip` that the last resume passed over, since they had applied before."""
-        self._entries, self._world, self._hyperparameters = entries, world, hyperparameters
+        self._entries, self._run, self._world, self._hyperparameters = entries, run, world, hyperparameters
         state = self.now()
         self._blank = state.blank_optimizer_dicts()
         self._steps = StepWatch(all_parameters(state), _gradient_buffers(state))
@@ -81,9 +82,11 @@ class TrainingState:
         if step and self._blank:
             self._refuse_stale_dicts(state)
         flat = state.capture()
+        if not self.has_begun:
+            self._begin_without_resume(state)
         self._divergence.mark(state, flat)
         gradients.capture(state, flat)
-        entry = self._script_entry(state)
+        entry = self._script_entry()
         flat.entries += entry.entries
         flat.values.update(entry.values)
         return flat
@@ -96,13 +99,17 @@ class TrainingState:
                     "follow the optimizer, so a resume would lose that. Put the optimizer itself in `state`."
                 )
 
-    def _script_entry(self, state: State) -> Flat:
-        if not self.has_begun:
-            self.has_begun = True
-            # A job that does not resume may have built its checkpointer in the middle of training.
-            if self._script is None or not self._script.is_from_before_training(state):
-                self._script = Script(state, may_have_trained=True)
-            self._record = replace(self._record, settings=self._script.settings)
+    def _begin_without_resume(self, state: State) -> None:
+        """Such a job may have built its checkpointer in the middle of training, or builds one for each save."""
+        if self._script is None or not self._script.is_from_before_training(state):
+            self._script = Script(state, may_have_trained=True)
+        self._record = replace(self._record, settings=self._script.settings)
+        # NaN that the run's last checkpoint did not begin with is training's work.
+        if self._divergence.exempt and (earlier := newest_record(self._run, rank=None)):
+            self._divergence.exempt &= set(earlier.not_finite)
+        self.has_begun = True
+
+    def _script_entry(self) -> Flat:
         if self._encoded is None or self._encoded[0] is not self._record:
             self._record = replace(self._record, not_finite=sorted(self._divergence.exempt))
             self._encoded = (self._record, self._record.as_entry())

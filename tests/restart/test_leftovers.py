@@ -73,3 +73,14 @@ def test_a_run_that_diverged_before_its_first_checkpoint_starts_from_load_path_a
     for (first, second), straight in run(ranks, diverge_and_restart, url):
         assert (first[0], second[0]) == (2, 4)
         assert_same(second[1], straight)
+
+
+def test_a_checkpointer_for_each_save_notices_nan_too(url):
+    state = build()
+    for step in range(1, 7):
+        backward(state, step, nan if step == 3 else 1.0)
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        with ckptio.Checkpointer(url, state, background=False, keep_last=2) as ckpt:
+            ckpt.save(step)
+    assert job(url, 0)[0] == 2
