@@ -11,14 +11,12 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ckptio.errors import StateMismatchError
 from ckptio.log import log
 from ckptio.resume.adapters import OptimizerView
 from ckptio.resume.edits import UNKNOWN, Edit, find_edits, follows_from_ranks, is_same
 from ckptio.resume.entries import State, is_skipped
+from ckptio.resume.group_values import SCHEDULED, copy_of, cycled_keys, scaled_rates, scheduled_part, set_all
 from ckptio.resume.parameters import stored_name
 from ckptio.resume.saved import Saved
 from ckptio.resume.settings import (
@@ -31,14 +29,19 @@ from ckptio.resume.settings import (
     plain_items,
     scheduler_settings,
 )
-from ckptio.resume.tunables import Tunables, can_replay, find_tunables, may_have_set, position_in
+from ckptio.resume.tunables import (
+    Tunables,
+    can_replay,
+    find_tunables,
+    may_have_set,
+    position_in,
+    steps_unaided,
+)
 
 _WAYS_ON = (
     "Set `hyperparameters: script` to go on with the new settings, or `hyperparameters: checkpoint` to keep the "
     "saved ones."
 )
-# The keys of a parameter group from which schedulers compute.
-_SCHEDULED = {"lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 
 
 class Script:
@@ -47,10 +50,14 @@ class Script:
     def __init__(self, state: State, *, may_have_trained: bool = False) -> None:
         tunables = find_tunables(state)
         self.groups = {
-            name: [_copy({key: value for key, value in group.items() if key != "params"}) for group in groups]
+            name: [
+                copy_of({key: value for key, value in group.items() if key != "params"}) for group in groups
+            ]
             for name, groups in _groups(tunables).items()
         }
-        self.states = {name: _copy(scheduler.state_dict()) for name, scheduler in tunables.schedulers.items()}
+        self.states = {
+            name: copy_of(scheduler.state_dict()) for name, scheduler in tunables.schedulers.items()
+        }
         complete = not (may_have_trained or _has_trained(tunables, self.states))
         self.settings = _read_settings(state, tunables, complete)
         if complete:
@@ -118,11 +125,13 @@ class Reconciliation:
         state: State,
         saved: Saved,
         skip: Collection[str],
+        postponed: Collection[str],
     ) -> None:
         self.in_force = script.settings
         """The settings that the run goes on with, for its checkpoints to record."""
         self._mode, self._script, self._recorded = mode, script, recorded
-        self._state, self._saved, self._skip = state, saved, skip
+        self._state, self._saved = state, saved
+        self._skip, self._postponed = {*skip, *postponed}, postponed
         self._tunables = find_tunables(state)
         self._loaded: dict[str, Any] = {}
         """The state that the checkpoint gave each scheduler."""
@@ -146,7 +155,7 @@ class Reconciliation:
         tunables = self._tunables
         # A scheduler that is left as it is keeps its rates too, or it would go on from another's.
         kept_rates = {
-            name: [_copy(_scheduled(group)) for group in optimizer.param_groups]
+            name: [copy_of(scheduled_part(group)) for group in optimizer.param_groups]
             for name, optimizer in tunables.optimizers.items()
             if any(is_skipped(scheduler, self._skip) for scheduler in tunables.schedulers_of(name))
         }
@@ -158,7 +167,7 @@ class Reconciliation:
         self._taken = [edit for edit in self._taken if not self._is_schedulers_work(edit)]
         for name, optimizer in tunables.optimizers.items():
             self._update_groups(name)
-            _set_all(optimizer.param_groups, kept_rates.get(name, []))
+            set_all(optimizer.param_groups, kept_rates.get(name, []))
             self._replay(name)
         for load in self._late_loads:
             load()
@@ -179,7 +188,7 @@ class Reconciliation:
     def _unrecorded(self, differences: list[Edit]) -> list[Edit]:
         """The settings that have no old value. Other keys of a group may be its optimizer's state."""
         keys = {
-            name: _SCHEDULED
+            name: SCHEDULED
             | constructor_arguments(
                 optimizer.kind if isinstance(optimizer, OptimizerView) else type(optimizer)
             )
@@ -194,7 +203,7 @@ class Reconciliation:
             return False
         group = self._tunables.optimizers[edit.owner].param_groups[edit.group]
         if edit.key != "lr" or "initial_lr" in group:
-            return edit.key in _cycled(group)
+            return edit.key in cycled_keys(group)
         schedulers = self._tunables.schedulers_of(edit.owner).values()
         return any(may_have_set(scheduler, edit.new, plain(group["lr"])) for scheduler in schedulers)
 
@@ -213,31 +222,47 @@ class Reconciliation:
             )
         return None
 
+    def _starts_afresh(self, optimizer: str) -> bool:
+        """A skipped optimizer has the script's rates, and the schedulers that are restored must follow those."""
+        if not is_skipped(optimizer, self._skip) or is_skipped(optimizer, self._postponed):
+            return False
+        groups = self._tunables.optimizers[optimizer].param_groups
+        has_grown = len(groups) != len(self._script.groups.get(optimizer, ()))
+        schedulers = self._tunables.schedulers_of(optimizer)
+        keeps_saved = self._mode != "script" and any(edit.owner in schedulers for edit in self._edits)
+        return not (has_grown or keeps_saved)
+
     def _replayed(self, optimizer: str) -> dict[str, Any]:
-        """Its schedulers, if an edit means that they must work the rate out anew."""
+        """Its schedulers, if they must work the rate out anew."""
         schedulers = self._tunables.schedulers_of(optimizer)
         is_edited = any(
-            edit.owner in schedulers or (edit.owner == optimizer and edit.key in _SCHEDULED)
+            edit.owner in schedulers or (edit.owner == optimizer and edit.key in SCHEDULED)
             for edit in self._taken
         )
+        if not (is_edited or self._starts_afresh(optimizer)):
+            return {}
+        new_classes = {edit.owner for edit in self._edits if edit.key == CLASS}
         return {
             name: scheduler
             for name, scheduler in schedulers.items()
-            if is_edited
-            and can_replay(scheduler, self._loaded.get(name, {}))
+            if (name in new_classes or can_replay(scheduler, self._loaded.get(name, {})))
             and name in self._script.states
             and not is_skipped(name, self._skip)
         }
 
     def _load_scheduler(self, name: str, load: Callable[[Any], Any], stored: Any) -> None:
         self._loaded[name] = dict(stored) if isinstance(stored, dict) else {}
-        is_replayed = any(name in self._replayed(optimizer) for optimizer in self._tunables.optimizers)
-        has_new_class = any((edit.owner, edit.key) == (name, CLASS) for edit in self._edits)
-        if is_replayed or has_new_class:
+        tunables = self._tunables
+        optimizers = [
+            optimizer for optimizer in tunables.optimizers if name in tunables.schedulers_of(optimizer)
+        ]
+        if any(name in self._replayed(optimizer) for optimizer in optimizers):
             return
-        if self._taken and isinstance(stored, dict):
+        if any((edit.owner, edit.key) == (name, CLASS) for edit in self._edits):
+            return  # Its optimizer is not in `state`.
+        if (self._taken or any(map(self._starts_afresh, optimizers))) and isinstance(stored, dict):
             # Its loading code may work a rate out from the groups, so they get their new settings first.
-            self._late_loads.append(partial(load, {**stored, **_copy(self._edited_state(name))}))
+            self._late_loads.append(partial(load, {**stored, **copy_of(self._edited_state(name))}))
         else:
             load(stored)
 
@@ -266,27 +291,31 @@ class Reconciliation:
             values = {key: first[key] for key in first.keys() - group.keys()}  # The script has added these.
             for edit in self._taken:
                 if (edit.owner, edit.group) == (name, position):
-                    values |= _scaled_rates(group, edit) if edit.key == "lr" else {edit.key: first[edit.key]}
+                    values |= scaled_rates(group, edit) if edit.key == "lr" else {edit.key: first[edit.key]}
             changes.append(values)
-        _set_all(groups, changes)
+        set_all(groups, changes)
 
     def _replay(self, optimizer: str) -> None:
         """Put the edited schedulers and their rates back to the start, and step them to the saved positions."""
         schedulers = self._replayed(optimizer)
         if not schedulers:
             return
-        first_rates = [_scheduled(group) for group in self._script.groups.get(optimizer, [])]
-        _set_all(self._tunables.optimizers[optimizer].param_groups, first_rates)
+        first_rates = [scheduled_part(group) for group in self._script.groups.get(optimizer, [])]
+        set_all(self._tunables.optimizers[optimizer].param_groups, first_rates)
         steps = {}
         for name, scheduler in schedulers.items():
             first = self._script.states[name]
-            scheduler.load_state_dict(_copy(first))
-            steps[name] = (position_in(self._loaded.get(name, {})) or 0) - (position_in(first) or 0)
+            scheduler.load_state_dict(copy_of(first))
+            position = position_in(self._loaded.get(name, {}))
+            if position is not None and steps_unaided(scheduler):
+                steps[name] = position - (position_in(first) or 0)
+            elif self._saved.rank == 0:
+                log.warning("%r starts from its beginning: it cannot take the old class's position.", name)
         with warnings.catch_warnings(action="ignore"):  # torch expects an optimizer's step before each.
-            for step in range(max(steps.values())):
-                for name, scheduler in schedulers.items():
-                    if step < steps[name]:
-                        scheduler.step()
+            for step in range(max(steps.values(), default=0)):
+                for name, count in steps.items():
+                    if step < count:
+                        schedulers[name].step()
 
     def _check_without_record(self) -> None:
         """An older ckptio's checkpoint, or another tool's: go by the restored values that training leaves alone."""
@@ -349,51 +378,6 @@ def _reverted(settings: ScriptSettings, edits: list[Edit]) -> ScriptSettings:
     if edits:
         reverted.scheduler_states = {}  # They are those of settings that the run does not have.
     return reverted
-
-
-def _scaled_rates(group: dict[str, Any], edit: Edit) -> dict[str, float]:
-    """A rate that has decayed, on a plateau or by hand, stays at the same share of its starting value."""
-    start, rate = plain(group.get("initial_lr", edit.old)), plain(group.get("lr"))
-    has_moved = all(type(value) in (int, float) for value in (start, rate, edit.new)) and start not in (
-        0,
-        rate,
-    )
-    rates = {"lr": rate * (edit.new / start) if has_moved else edit.new}
-    if "initial_lr" in group:
-        rates["initial_lr"] = edit.new
-    return rates
-
-
-def _scheduled(group: dict[str, Any]) -> dict[str, Any]:
-    """The part of a parameter group that its schedulers have set."""
-    return {key: group[key] for key in ("initial_lr", *_SCHEDULED, *_cycled(group)) if key in group}
-
-
-def _cycled(group: dict[str, Any]) -> tuple[str, ...]:
-    """What a cyclic schedule moves against the rate."""
-    return ("betas", "momentum") if "max_momentum" in group else ()
-
-
-def _set_all(groups: list[dict[str, Any]], settings: list[dict[str, Any]]) -> None:
-    for group, values in zip(groups, settings, strict=False):  # Groups may have been added since.
-        for key, value in values.items():
-            _set(group, key, value)
-
-
-def _set(group: dict[str, Any], key: str, value: Any) -> None:
-    if isinstance(group.get(key), Tensor):
-        group[key].detach().copy_(torch.as_tensor(value))  # A compiled step holds on to this tensor.
-    else:
-        group[key] = _copy(value)
-
-
-def _copy(value: Any) -> Any:
-    """Containers and tensors are copied. Any other object may lead to the whole model, and is shared."""
-    if isinstance(value, Tensor):
-        return value.detach().clone() if value.numel() == 1 else value
-    if type(value) is dict:
-        return {key: _copy(item) for key, item in value.items()}
-    return [_copy(item) for item in value] if type(value) is list else value
 
 
 @contextmanager

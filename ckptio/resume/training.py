@@ -142,7 +142,9 @@ class TrainingState:
             divisible.left_out = left_out
 
         settings = record.settings if record else None
-        reconciliation = Reconciliation(self._hyperparameters, self._script, settings, state, saved, left_out)
+        reconciliation = Reconciliation(
+            self._hyperparameters, self._script, settings, state, saved, in_force, postponed
+        )
         restore_entries = plan_state(saved, state, {*left_out, GRADIENTS}, everything=True)
         # Gradients belong to the weights that gave them, and to the optimizer that was to use them.
         owners = [entry.name for entry in state.entries if entry.kind in ("module", "optimizer")]

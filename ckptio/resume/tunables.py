@@ -1,5 +1,6 @@
 """The optimizers and schedulers of a state, wherever in it they are."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from math import isclose
 from typing import Any, NamedTuple
@@ -108,6 +109,15 @@ def can_replay(scheduler: Any, stored: Mapping[str, Any]) -> bool:
         counts = type(scheduler).step.__module__ == LRScheduler.__module__ or bool(position_in(stored))
         return counts and not isinstance(scheduler, ReduceLROnPlateau)
     return hasattr(scheduler, "last_batch_iteration")
+
+
+def steps_unaided(scheduler: Any) -> bool:
+    """Whether its `step` needs neither a metric nor an epoch."""
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        return False
+    return not isinstance(scheduler, ReduceLROnPlateau)
 
 
 def may_have_set(scheduler: Any, start: float, rate: float) -> bool:

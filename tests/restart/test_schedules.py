@@ -208,3 +208,26 @@ def test_without_a_record_the_work_of_a_scheduler_is_no_edit(url, caplog, mode, 
 def test_without_a_record_what_may_be_an_edit_is_reported(url, caplog, schedule, edit):
     from_torch_file(url, "match", schedule, **edit)
     assert f"is now {next(iter(edit.values()))}" in caplog.text
+
+
+@pytest.mark.parametrize("lr", [0.1, 0.03])
+@pytest.mark.parametrize("schedule", ["cosine", "closure", "one cycle", HandWritten])
+def test_a_skipped_optimizer_takes_the_rate_of_the_schedules_position(url, schedule, lr):
+    job(url, 6, schedule=schedule)
+    script = {"schedule": schedule, "lr": lr}
+    mode = "script" if schedule is HandWritten else "match"  # Its peak is a setting of its own.
+    rates = [rate for until in (9, 12) for rate in job(url, until, mode, ["optimizer"], **script)[1]]
+    first = schedule is HandWritten  # It sets the rate at its next step.
+    assert rates[first:] == straight(12, **script)[1][6 + first :]
+
+
+def test_the_scripts_own_class_takes_the_position_of_torchs(url):
+    job(url, 6)
+    assert job(url, 9, "script", schedule=HandWritten)[1] == straight(9, schedule=HandWritten)[1][6:]
+
+
+@pytest.mark.parametrize(("old", "new"), [("cosine", plateau), (HandWritten, "cosine")])
+def test_a_new_class_that_cannot_take_the_position_says_so(url, caplog, old, new):
+    job(url, 6, schedule=old)
+    assert job(url, 9, "script", schedule=new)[1] == straight(3, schedule=new)[1]
+    assert "starts from its beginning" in caplog.text
