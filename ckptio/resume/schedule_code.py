@@ -1,11 +1,13 @@
 """What the code of a schedule reads. It is inspected and never called, since a call may count, print or draw."""
 
 import inspect
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 _VARYING = {"time", "monotonic", "perf_counter", "now", "getpid", "random", "randint", "uniform"}
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "torch"}
 _MISSING: Any = object()
 
 
@@ -28,7 +30,12 @@ def variables_of(function: Any) -> dict[str, Any]:
     variables.update(function.__kwdefaults__ or {})
     if isinstance(function, MethodType):
         variables["self"] = function.__self__
-    return variables
+    return {name: value for name, value in variables.items() if not _is_library_function(value)}
+
+
+def _is_library_function(value: Any) -> bool:
+    """What such a function reads, as `logging.info` does its level, is not the script's setting."""
+    return is_function(value) and str(value.__module__).partition(".")[0] in _LIBRARIES
 
 
 def is_function(value: object) -> bool:

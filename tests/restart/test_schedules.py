@@ -93,6 +93,17 @@ def test_of_a_config_only_what_the_function_reads_is_a_setting(url, config, func
     check_that_only_the_length_counts(url, schedule)
 
 
+def test_what_a_library_reads_is_no_setting(url, caplog):
+    info = logging.info
+
+    def schedule(optimizer, length):
+        return LambdaLR(optimizer, lambda step: 1 - step / length if step < 100 else info("The end"))
+
+    job(url, 2, schedule=schedule)
+    with caplog.at_level(logging.DEBUG):
+        assert job(url, 4, schedule=schedule)[1] == straight(4, schedule=schedule)[1][2:]
+
+
 class Renaming(LRScheduler):
     def __init__(self, optimizer, length):
         self.total = length
