@@ -1,6 +1,7 @@
 """What ckptio tells the user: the `ckptio` logger, figures and progress bars."""
 
 import logging
+import random
 import sys
 import threading
 import time
@@ -44,11 +45,23 @@ def format_size(size: float) -> str:
 
 
 @contextmanager
+def python_random_kept() -> Iterator[None]:
+    """For imports. That of rich, which httpx and so s3fs make too, draws from Python's global generator."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
+@contextmanager
 def progress(what: str, total: int, show: bool = True) -> Iterator[Callable[[int], None]]:
     """Gives a function that counts bytes, from any thread. On a terminal, a bar appears after a second."""
     if not (show and _on_terminal()):
         yield lambda count: None
         return
+    with python_random_kept():  # Here, and not in the thread that happens to show the bar.
+        import rich.progress  # noqa: F401
     lock, started, done = threading.Lock(), time.monotonic(), 0
     bar: Any = None
 

@@ -1,7 +1,6 @@
 """One pass over a loader: hands out tasks, and moves the position as batches are delivered."""
 
 import copy
-import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 
 from ckptio.errors import StateMismatchError
 from ckptio.format.position import Position, Worker
+from ckptio.log import python_random_kept
 from ckptio.resume import updates
 from ckptio.resume.data.order import Order, Step
 from ckptio.resume.data.reader import FETCH, PASS, REPORT, SKIP, Begin, Reader, Reply, Report, Task, thaw
@@ -27,12 +27,10 @@ def next_turn(workers: list[Worker]) -> int:
 
 
 def _with_progress(tasks: list[int], title: str) -> Iterable[int]:
-    state = random.getstate()  # Importing rich draws a number.
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import track
-
-    random.setstate(state)
+    with python_random_kept():
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import track
     return track(tasks, escape(title), console=Console(stderr=True))
 
 
