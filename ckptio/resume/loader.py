@@ -4,6 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from types import FrameType
 from typing import Any, Generic, Literal, TypeVar, get_args
 
 import torch
@@ -138,12 +139,11 @@ class Resumable(Portable, Generic[T]):
         was_left = restored.is_never_cut_short and not latest.running
         return restored if restored.is_certain_look or was_left else None
 
-    def _something_to_show(self, empty: Pass) -> Pass | None:
+    def _something_to_show(self, empty: Pass, reader: FrameType, batches: object) -> Pass | None:
         """For a look that finds no batch left: another pass, from the epoch's beginning."""
         restored = self._untrained()
-        if not (restored and restored.wants_one_batch()):
+        if not (restored and restored.ran_out(reader, batches)):
             return None
-        restored.is_certain_look = True
         if empty.continued:
             return self._begin_afresh(restored)
         # A sampler or a dataset that keeps its place between loops has only now gone back to its beginning.
@@ -307,6 +307,7 @@ class _Batches(Iterator[T]):
         self._may_be_cycled, self._cycled_from_midway = caller.knows_cycle, False
         running.peeks = caller.peeks
         self.delivered, self._retries = 0, 2
+        self._shown_only: Pass | None = None  # Stands in for the restored pass, which had too few batches.
 
     def __len__(self) -> int:
         return len(self._owner)
@@ -317,6 +318,12 @@ class _Batches(Iterator[T]):
             self._take_over()
         if self._may_be_cycled:
             self._check_cycle()
+        if self._shown_only is self._pass and self._pass.stepped:
+            raise CheckpointError(
+                f"Loader {owner._place.name!r} was saved at the end of an epoch, and this iterator was taken for "
+                "a look at a sample, but the script trains on it. Train in a `for` loop over the loader, or "
+                "catch StopIteration where the script calls next()."
+            )
         try:
             if (
                 getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
@@ -329,8 +336,10 @@ class _Batches(Iterator[T]):
         except StopIteration:
             if self._cycled_from_midway:
                 raise ConfigError(_cycled(owner._place.name)) from None
-            if not self.delivered and self._retries and (other := owner._something_to_show(self._pass)):
-                self._pass, self._retries = other, self._retries - 1
+            may_lack = self._retries and (self._pass.continued or not self.delivered)
+            if may_lack and (other := owner._something_to_show(self._pass, sys._getframe(1), self)):
+                self._pass = self._shown_only = other
+                self._retries -= 1
                 return next(self)
             self._pass.finished = True
             self._end()

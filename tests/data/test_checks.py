@@ -43,6 +43,18 @@ def test_the_first_call_draws_no_random_number():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_a_progress_bar_draws_no_random_number():
+    script = (
+        "import io, itertools, random, sys, time\n"
+        "from ckptio.log import progress\n"
+        "sys.stderr = type('Terminal', (io.StringIO,), {'isatty': lambda _: True})()\n"
+        "time.monotonic, before = itertools.count(0, 2).__next__, random.getstate()\n"
+        "with progress('Loading', 2) as advance: advance(1)\n"
+        "assert 'Loading' in sys.stderr.getvalue() and before == random.getstate()\n"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.parametrize("key", ["docs", "test_docs", "eval", "dev"])
 def test_a_keys_name_changes_nothing(tmp_path, key):
     first, second = (ckptio.resumable(data.DataLoader(range(6), None)) for _ in range(2))
@@ -66,6 +78,17 @@ def peek_with_break(loader):
         return batch
 
 
+def peek_with_islice(loader):
+    for batch in itertools.islice(loader, 2):
+        repr(batch)
+
+
+def peek_with_late_break(loader):
+    for number, _ in enumerate(loader):
+        if number == 1:
+            break
+
+
 @torch.no_grad()
 def evaluate(loader):
     assert len(list(loader)) == 3
@@ -76,7 +99,11 @@ LOOKS = {
     "twice": lambda loader: [next(iter(loader)), next(iter(loader))],
     "kept iterator": peek_in_two_steps,
     "break": peek_with_break,
-    "islice": lambda loader: list(itertools.islice(loader, 1)),
+    "islice": lambda loader: list(itertools.islice(loader, 2))[1],
+    "loop over islice": peek_with_islice,
+    "late break": peek_with_late_break,
+    "enumerate": lambda loader: next(enumerate(loader)),
+    "zip": lambda loader: [batch for _, batch in zip(range(2), loader, strict=False)][1],
 }
 
 
@@ -111,7 +138,44 @@ def looked_at(url, how, when, ticks):
 @pytest.mark.parametrize("how", LOOKS)
 def test_a_look_after_resume_is_taken_back(tmp_path, how):
     """Tick 3 is an epoch's last batch, and 4 its end."""
-    run(1, looked_at, tmp_path, how, "once", [1, 4, 6] + [3] * (how not in ("kept iterator", "islice")))
+    run(1, looked_at, tmp_path, how, "once", [1, 2, 3, 4, 6])
+
+
+def resumed_on_the_last_batch():
+    first, second = (ckptio.resumable(loaders.make("generator", size=12)) for _ in range(2))
+    trainer, batches = Trainer(), iter(first)
+    for _ in range(3):
+        trainer.step(next(batches))
+    second.load_state_dict(first.state_dict())
+    return second, trainer
+
+
+def test_reading_that_expects_the_end_of_the_epoch_is_no_look():
+    loader, trainer = resumed_on_the_last_batch()
+    for batch in itertools.islice(loader, 100):
+        trainer.step(batch)
+    assert (loader.epoch, len(trainer.events)) == (1, 3)
+
+    loader, _ = resumed_on_the_last_batch()
+    assert (list(loader), loader.epoch) == ([], 1)
+
+    loader, _ = resumed_on_the_last_batch()
+    batches = iter(loader)
+    assert (next(batches, None), loader.epoch) == (None, 1)
+
+    loader, _ = resumed_on_the_last_batch()
+    batches = iter(loader)
+    with pytest.raises(StopIteration):
+        next(batches)
+    assert loader.epoch == 1
+
+
+def test_training_on_what_was_taken_for_a_look_is_an_error():
+    loader, trainer = resumed_on_the_last_batch()
+    batches = iter(loader)
+    trainer.step(next(batches))
+    with pytest.raises(ckptio.CheckpointError, match="the script trains on it"):
+        next(batches)
 
 
 @pytest.mark.parametrize("how", ["next", "evaluation"])
@@ -163,7 +227,28 @@ def random_part(seed):
     return data.random_split(range(40), [30, 10], torch.Generator().manual_seed(seed))[0]
 
 
+class Chosen(data.Dataset):
+    def __init__(self, dataset, idxs):
+        self.dataset, self.idxs = dataset, idxs
+
+    def __len__(self):
+        return len(self.idxs)
+
+    def __getitem__(self, index):
+        return self.dataset[self.idxs[index]]
+
+
+class InOrder(data.IterableDataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __iter__(self):
+        return (self.dataset[index] for index in range(len(self.dataset)))
+
+
 SPLITS = {
+    "own class": lambda seed: (Chosen(range(40), random_part(seed).indices), None),
+    "iterable": lambda seed: (InOrder(random_part(seed)), None),
     "random_split": lambda seed: (random_part(seed), None),
     "within": lambda seed: (data.ConcatDataset([range(3), random_part(seed)]), None),
     "distributed": lambda seed: (random_part(seed), data.DistributedSampler(range(30), 1, 0)),

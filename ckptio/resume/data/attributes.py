@@ -1,12 +1,13 @@
 """The state that samplers, datasets and collate functions keep in their attributes and variables."""
 
 import copy
+from array import array
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from types import FunctionType
+from types import FunctionType, GeneratorType
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from torch.utils.data import (
 )
 
 from ckptio.resume import generators
+from ckptio.resume.data import counters
 from ckptio.resume.data.reach import (
     SCALARS,
     Path,
@@ -30,6 +32,7 @@ from ckptio.resume.data.reach import (
     is_stateful,
     package_of,
     parts_of,
+    variable_name,
     walk,
 )
 from ckptio.resume.data.values import plain_copy, refill, same
@@ -51,6 +54,8 @@ class Root:
     """If so, its lists are followed however long they grow, since no replay would fill them again."""
     states: bool = False
     """The `state_dict` of what it is or uses."""
+    counters: bool = False
+    """The numbers that its code counts in, and no other values."""
 
 
 def _decides_order(path: Path, value: object) -> bool:
@@ -85,6 +90,10 @@ def _has_own_state(used: Used) -> bool:
     return (used.own or len(used.path) == 1) and not is_trainer
 
 
+def _is_opaque_iterator(value: object) -> bool:
+    return isinstance(value, GeneratorType) or package_of(type(value)) == "itertools"
+
+
 def _state_of(owner: Any) -> Any:
     try:
         return owner.state_dict()
@@ -111,8 +120,15 @@ class Attributes:
         self._generators: dict[Path, Any] = {}
         """The owner of each, or None until it has been looked up."""
         self._cache: dict[Path, Any] = {}
+        self.iterators: list[Path] = []
+        """Those that a collate function uses. Python offers no way to save their place."""
         self._deep_searches = 2  # The first may come before any use.
         held, used = list(walk(self._objects, avoid)), self._used()
+        self._counters = {
+            name: counters.names([use for use in used if use.path[0] == name])
+            for name, root in roots.items()
+            if root.counters
+        }
         self._note_generators([*held, *((use.path, use.value) for use in used)])
         for path, value in held:
             if roots[str(path[0])].most and _decides_order(path, value):
@@ -121,8 +137,11 @@ class Attributes:
         for use in used:
             root = roots[str(use.path[0])]
             inside_value = not self._baseline.keys().isdisjoint(_prefixes(use.path))
-            if root.most and use.own and id(use.value) not in followed and not inside_value:
+            has_values = root.most or self._counters.get(str(use.path[0]))
+            if has_values and use.own and id(use.value) not in followed and not inside_value:
                 self._follow(use.path, use.value, whole=False)
+            if root.is_collator and _is_opaque_iterator(use.value):
+                self.iterators.append(use.path)
             if root.states and _has_own_state(use):
                 self._baseline_states[use.path] = copy.deepcopy(_state_of(use.value))
 
@@ -134,7 +153,7 @@ class Attributes:
                 self._data.add(key)
                 continue
             try:
-                self._baseline[key] = plain_copy(value, self._roots[str(path[0])].most)
+                self._baseline[key] = plain_copy(_listed(value), self._roots[str(path[0])].most)
             except (TypeError, RecursionError):
                 self._data.add(key)
         gains_none = isinstance(owner, FunctionType | type | tuple | partial)
@@ -143,6 +162,9 @@ class Attributes:
 
     def _parts(self, path: Path, owner: Any, whole: bool) -> dict[Path, Any]:
         uses = self._uses[str(path[0])]
+        if counted := self._counters.get(str(path[0])):
+            numbers = {key: part for key, part in parts_of(owner).items() if type(part) in (int, float)}
+            return {(*path, key): number for key, number in numbers.items() if variable_name(key) in counted}
         return {
             (*path, key): part
             for key, part in parts_of(owner).items()
@@ -223,11 +245,11 @@ class Attributes:
         before = self._baseline | since["values"] if since else self._baseline
         values, omitted = {}, []
         for path, value in self._current().items():
-            if path in before and same(value, before[path]):
+            if path in before and same(_listed(value), before[path]):
                 continue
             try:
                 most = float("inf") if self._is_buffer(path, value) else self._roots[str(path[0])].most
-                values[path] = plain_copy(value, most)
+                values[path] = plain_copy(_listed(value), most)
             except (TypeError, RecursionError):
                 omitted.append(path)
         lost = [path for path in omitted if self._is_buffer(path, self._baseline.get(path))]
@@ -252,7 +274,7 @@ class Attributes:
         }
 
     def _is_buffer(self, path: Path, value: Any) -> bool:
-        return self._roots[str(path[0])].is_collator and isinstance(value, list | deque)
+        return self._roots[str(path[0])].is_collator and isinstance(value, list | deque | array)
 
     def restore(self, saved: Mapping[str, Any], changes: Mapping[str, Any] | None = None) -> None:
         """Go to a capture, or to a later one that was taken `since` it."""
@@ -294,6 +316,11 @@ class Attributes:
             for path, (kind, state) in now["generators"].items()
         }
         return now
+
+
+def _listed(value: Any) -> Any:
+    """An `array.array` is stored as a list, and refilled from that."""
+    return value.tolist() if isinstance(value, array) else value
 
 
 def _has_items(value: Any) -> bool:

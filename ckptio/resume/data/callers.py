@@ -4,7 +4,9 @@ import dis
 import gc
 import inspect
 import itertools
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FrameType
 
@@ -12,6 +14,8 @@ Stack = tuple[tuple[CodeType, int], ...]
 """The calls that lead to a place in the program, the outermost first."""
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_NAMES = (*_LOADS, "LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF")
+_TRAINS = re.compile("backward|step|maybe_save|^save$")
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -48,14 +52,42 @@ def is_within_peek(stack: Stack) -> bool:
     return any(_is_next_of_iter(code, offset) for code, offset in stack)
 
 
-def breaks_at_once(stack: Stack) -> bool:
-    """Whether the innermost place begins a `for` loop that never comes round."""
-    code, offset = stack[-1]
-    following = (step for step in dis.get_instructions(code) if step.offset >= offset)
-    step = next(
-        step for step in following if step.opname not in ("PRECALL", "CALL", "GET_ITER", "EXTENDED_ARG")
+@dataclass(frozen=True)
+class Sampling:
+    """Code that reads only a few batches, and shows no sign of training on them."""
+
+    stack: Stack
+    """Where it begins."""
+    needs_batches: bool
+    """Whether it may fail without them. A `for` statement that comes round just runs fewer times."""
+
+
+def sampling(frame: FrameType, iterator: object) -> Sampling | None:
+    """What a frame that asks `iterator` for a batch is doing. None if it may be reading a whole epoch."""
+    code, stack = frame.f_code, stack_of(frame)
+    if code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__":  # It only passes batches on.
+        return None
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    *before, current = (step for step in steps if step.offset <= frame.f_lasti)
+    if current.opname != "FOR_ITER":
+        calls_next = any(step.argval == "next" and _start_of(step) == _start_of(current) for step in before)
+        expects_no_end = calls_next and current.arg == 1 and "StopIteration" not in code.co_names
+        if not (expects_no_end or _is_read_by(iterator, itertools.islice, zip)):
+            return None
+        return Sampling(stack[:-1] if code.co_name == "<listcomp>" else stack, needs_batches=True)
+
+    above_loop = (*stack[:-1], (code, before[-1].offset))
+    if not any(before[-1].offset < loop.start <= current.offset for loop in _loops(code)):
+        return Sampling(above_loop, needs_batches=True)  # The loop never comes round.
+    body = [step for step in steps if current.offset < step.offset < current.argval]
+    trains = any(step.opname in _NAMES and _TRAINS.search(step.argval) for step in body)
+    leaves = any(
+        step.opname.startswith("RETURN_") or (step.opname == "JUMP_FORWARD" and step.argval >= current.argval)
+        for step in body
     )
-    return step.opname == "FOR_ITER" and not any(offset < loop.start <= step.offset for loop in _loops(code))
+    if trains or not (leaves or _is_read_by(iterator, itertools.islice, zip)):
+        return None
+    return Sampling(above_loop, needs_batches=any(step.opname == "LIST_APPEND" for step in body))
 
 
 @lru_cache(maxsize=256)
@@ -93,6 +125,15 @@ class Caller:
         self.knows_cycle = any(n == "cycle" or user.f_globals.get(n) is itertools.cycle for n in names)
 
 
+def _is_read_by(iterator: object, *kinds: type) -> bool:
+    """Whether an iterator of some kind reads this one, directly or through `enumerate`. This is slow."""
+    holders = gc.get_referrers(iterator)
+    # `zip` keeps its iterators in a tuple.
+    if between := [holder for holder in holders if type(holder) in (tuple, enumerate)]:
+        holders += gc.get_referrers(*between)
+    return any(type(holder) in kinds for holder in holders)
+
+
 def is_cycled(iterator: object) -> bool:
-    """Whether `itertools.cycle` reads an iterator. This is slow, so ask only if the caller `knows_cycle`."""
-    return any(type(holder) is itertools.cycle for holder in gc.get_referrers(iterator))
+    """Whether `itertools.cycle` reads an iterator. Ask only if the caller `knows_cycle`."""
+    return _is_read_by(iterator, itertools.cycle)

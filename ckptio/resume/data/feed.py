@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from ckptio.errors import ConfigError, StateMismatchError
 from ckptio.format.position import Kind, Position, Worker
+from ckptio.log import log
 from ckptio.resume import randomness
 from ckptio.resume.data import hugging_face, isolation, sampling, streams, subclasses, subsets
 from ckptio.resume.data.order import Order
@@ -81,6 +82,12 @@ class Feed:
         self.loader = loader
         self.order = _order_of(loader)
         self.reader = Reader(loader, self.order.kind)
+        for path in self.reader.attributes.iterators:
+            log.warning(
+                "%s is an iterator, whose place cannot be saved, so it starts again after a restart. If batches "
+                "depend on it, keep a number or a list instead.",
+                ".".join(map(str, path)),
+            )
         self.subsets = subsets.identify(loader.dataset, getattr(self.order, "source", None))
         """As the loader was built."""
         self._pool: Workers | None = None  # Persistent workers.
@@ -174,7 +181,10 @@ class Feed:
         return self._open(at, name)
 
     def _current_subsets(self) -> int | None:
-        return None if self.subsets is None else subsets.identify(self.loader.dataset)
+        """An iterable dataset may choose its subset as it is iterated, so only its first one is compared."""
+        if self.subsets is None or isinstance(self.loader.dataset, IterableDataset):
+            return None
+        return subsets.identify(self.loader.dataset)
 
     def _continue(self, at: Position, name: str, as_saved: bool) -> Pass:
         if as_saved:

@@ -5,12 +5,13 @@ so such a look is taken back: the loader and the generators return to where the 
 """
 
 import sys
+from types import FrameType
 from typing import Any
 
 from ckptio.format.position import Position
 from ckptio.resume import updates
 from ckptio.resume.data import callers
-from ckptio.resume.data.callers import Caller
+from ckptio.resume.data.callers import Caller, Stack
 
 
 class Restored:
@@ -34,24 +35,29 @@ class Restored:
         """Whether this loader's training loops are not known to be left early on purpose."""
         return self.at.trains and not self.at.restarts and self._after_break == "auto"
 
-    def _happens_once(self, caller: Caller) -> bool:
-        return not callers.repeats(caller.stack, self._stack)
+    def _happens_once(self, stack: Stack) -> bool:
+        return not callers.repeats(stack, self._stack)
 
     def may_be_look(self, caller: Caller) -> bool:
         """False if the uninterrupted run would make this pass too, after its checkpoint."""
         at = self.at
         if at.open and (at.trains or self._after_break != "continue"):
             return True
-        return (at.open or at.epoch > 0) and self._happens_once(caller)
+        return (at.open or at.epoch > 0) and self._happens_once(caller.stack)
 
     def was_look(self, following: Caller) -> bool:
         """A loop that trained nothing was still the real one if it comes round again, having been cut short."""
         is_elsewhere = self.opened_by is not None and self.opened_by.stack != following.stack
         return is_elsewhere or self.is_never_cut_short
 
-    def wants_one_batch(self) -> bool:
-        """Whether the pass is a look that needs a batch to show, even if the saved epoch has none left."""
-        caller = self.opened_by
-        if caller is None or self.is_certain_look:
-            return self.is_certain_look
-        return self.at.trains and callers.breaks_at_once(caller.stack) and self._happens_once(caller)
+    def ran_out(self, reader: FrameType, batches: object) -> bool:
+        """Note that the pass has no batch left. Returns whether it is a look that needs more to show."""
+        if self.is_certain_look:
+            return True
+        if self.opened_by is None or not (self.at.trains and self._happens_once(self.opened_by.stack)):
+            return False
+        sampling = callers.sampling(reader, batches)
+        if sampling is None or not self._happens_once(sampling.stack):
+            return False
+        self.is_certain_look = True
+        return sampling.needs_batches

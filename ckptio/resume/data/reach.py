@@ -112,6 +112,11 @@ def _names_used(code: CodeType) -> frozenset[str]:
     return frozenset(names)
 
 
+def variable_name(key: object) -> str:
+    """What the code calls one of the `parts_of` an object."""
+    return str(key).removeprefix(_GLOBAL).removeprefix(_CLOSURE)
+
+
 def _variables(function: FunctionType) -> dict[str, Any]:
     code, used = function.__code__, _names_used(function.__code__)
     variables = dict(vars(function))
@@ -184,6 +189,8 @@ class Uses:
         """All that the code is known to use."""
         while isinstance(root, partial | MethodType):
             root = root.func if isinstance(root, partial) else root.__func__
+        if isinstance(root, torch.nn.Module):  # Those of a model that some code only uses belong to training.
+            self.names.add("_buffers")
         makers = [root] if isinstance(root, FunctionType) else type(root).__mro__
         self._packages = set(map(package_of, makers))
 

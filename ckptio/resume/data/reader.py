@@ -76,7 +76,12 @@ class Reader(Dataset[Reply]):
         self._pipelines = hugging_face.Pipelines(self.dataset, kind)
         self.attributes = Attributes(
             {
-                "dataset": Root(self.dataset, MOST_IN_DATASET * (kind == "replayed"), states=self._indexed),
+                "dataset": Root(
+                    self.dataset,
+                    MOST_IN_DATASET * (kind == "replayed"),
+                    states=self._indexed,
+                    counters=self._indexed,
+                ),
                 "collate_fn": Root(self.collate, MOST_IN_COLLATOR, is_collator=True, states=True),
                 **self._pipelines.roots,
             }

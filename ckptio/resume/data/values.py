@@ -1,6 +1,7 @@
 """Copy, compare and identify the data that loaders hold and deliver."""
 
 import copy
+from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -49,6 +50,9 @@ def plain_copy(value: Any, most: float = float("inf")) -> Any:
 def refill(target: Any, source: Any) -> bool:
     """Give a container other contents in place, since other names may refer to it."""
     kind = type(target)
+    if kind is array and type(source) is list:
+        target[:] = array(target.typecode, source)
+        return True
     if kind is not type(source):
         return False
     if kind in (list, deque, bytearray):
