@@ -47,6 +47,9 @@ def format_size(size: float) -> str:
 @contextmanager
 def python_random_kept() -> Iterator[None]:
     """For imports. That of rich, which httpx and so s3fs make too, draws from Python's global generator."""
+    if "rich.style" in sys.modules:  # Nothing will draw, and other threads' draws must not be undone.
+        yield
+        return
     state = random.getstate()
     try:
         yield
