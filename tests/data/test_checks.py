@@ -83,6 +83,12 @@ def peek_with_islice(loader):
         repr(batch)
 
 
+def peek_in_a_loop(loader):
+    batches = iter(loader)
+    for _ in range(2):
+        repr(next(batches))
+
+
 def peek_with_late_break(loader):
     for number, _ in enumerate(loader):
         if number == 1:
@@ -101,6 +107,7 @@ LOOKS = {
     "break": peek_with_break,
     "islice": lambda loader: list(itertools.islice(loader, 2))[1],
     "loop over islice": peek_with_islice,
+    "next in a loop": peek_in_a_loop,
     "late break": peek_with_late_break,
     "enumerate": lambda loader: next(enumerate(loader)),
     "zip": lambda loader: [batch for _, batch in zip(range(2), loader, strict=False)][1],

@@ -62,30 +62,46 @@ class Sampling:
     """Whether it may fail without them. A `for` statement that comes round just runs fewer times."""
 
 
+def _body(loop: dis.Instruction, steps: list[dis.Instruction]) -> list[dis.Instruction]:
+    return [step for step in steps if loop.offset < step.offset < loop.argval]
+
+
+def _trains(body: list[dis.Instruction]) -> bool:
+    return any(step.opname in _NAMES and _TRAINS.search(step.argval) for step in body)
+
+
 def sampling(frame: FrameType, iterator: object) -> Sampling | None:
     """What a frame that asks `iterator` for a batch is doing. None if it may be reading a whole epoch."""
     code, stack = frame.f_code, stack_of(frame)
     if code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__":  # It only passes batches on.
         return None
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    *before, current = (step for step in steps if step.offset <= frame.f_lasti)
+    current = [step for step in steps if step.offset <= frame.f_lasti][-1]
+    loops = [
+        step for step in steps if step.opname == "FOR_ITER" and step.offset <= current.offset < step.argval
+    ]
+    body, above_loop = [], stack
+    if loops:
+        body, above_loop = (
+            _body(loops[-1], steps),
+            (*stack[:-1], (code, steps[steps.index(loops[-1]) - 1].offset)),
+        )
+
     if current.opname != "FOR_ITER":
-        calls_next = any(step.argval == "next" and _start_of(step) == _start_of(current) for step in before)
+        calls_next = any(step.argval == "next" and _start_of(step) == _start_of(current) for step in steps)
         expects_no_end = calls_next and current.arg == 1 and "StopIteration" not in code.co_names
         if not (expects_no_end or _is_read_by(iterator, itertools.islice, zip)):
             return None
-        return Sampling(stack[:-1] if code.co_name == "<listcomp>" else stack, needs_batches=True)
+        may_reopen = any(step.argval == "iter" and step.offset > current.offset for step in steps)
+        return Sampling(stack if may_reopen or _trains(body) else above_loop, needs_batches=True)
 
-    above_loop = (*stack[:-1], (code, before[-1].offset))
-    if not any(before[-1].offset < loop.start <= current.offset for loop in _loops(code)):
+    if not any(above_loop[-1][1] < loop.start <= current.offset for loop in _loops(code)):
         return Sampling(above_loop, needs_batches=True)  # The loop never comes round.
-    body = [step for step in steps if current.offset < step.offset < current.argval]
-    trains = any(step.opname in _NAMES and _TRAINS.search(step.argval) for step in body)
     leaves = any(
         step.opname.startswith("RETURN_") or (step.opname == "JUMP_FORWARD" and step.argval >= current.argval)
         for step in body
     )
-    if trains or not (leaves or _is_read_by(iterator, itertools.islice, zip)):
+    if _trains(body) or not (leaves or _is_read_by(iterator, itertools.islice, zip)):
         return None
     return Sampling(above_loop, needs_batches=any(step.opname == "LIST_APPEND" for step in body))
 
