@@ -57,7 +57,7 @@ def free_port():
     return port
 
 
-def _main(pipe, function, args, kwargs, rank, world, port, env):
+def _main(pipe, function, args, kwargs, rank, world, env):
     os.environ.clear()
     os.environ.update(env)
     multiprocessing.set_start_method("fork", force=True)
@@ -73,7 +73,7 @@ def _main(pipe, function, args, kwargs, rank, world, port, env):
     try:
         if world > 1:
             timeout = timedelta(seconds=120)
-            store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
+            store = dist.TCPStore("127.0.0.1", pipe.recv(), timeout=timeout)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
         outcome = function(*args, **kwargs)
     except BaseException as error:
@@ -95,12 +95,6 @@ class Job:
     """Started ranks. `nodes` splits them evenly into nodes; one rank runs without torch.distributed."""
 
     def __init__(self, world, function, *args, nodes=1, env=None, **kwargs):
-        port = 0
-        if world > 1:
-            from torch.distributed import TCPStore
-
-            self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-            port = self._store.port
         self.processes, self._pipes = [], []
         local = world // nodes
         for rank in range(world):
@@ -116,7 +110,7 @@ class Job:
             variables = {name: str(value) for name, value in merged.items() if value is not None}
             ours, theirs = CONTEXT.Pipe()
             process = CONTEXT.Process(
-                target=_main, args=(theirs, function, args, kwargs, rank, world, port, variables)
+                target=_main, args=(theirs, function, args, kwargs, rank, world, variables)
             )
             process.start()
             theirs.close()
@@ -124,6 +118,13 @@ class Job:
             Finalize(self, process.kill, exitpriority=0)
             self.processes.append(process)
             self._pipes.append(ours)
+        if world > 1:
+            from torch.distributed import TCPStore
+
+            # Only now: a rank that is forked while the store's thread serves another can inherit a held lock.
+            self._store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            for pipe in self._pipes:
+                pipe.send(self._store.port)
 
     def outcomes(self, timeout=200):
         """What each rank returned or raised, or `Died`."""
