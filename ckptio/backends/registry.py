@@ -11,7 +11,7 @@ from typing import Any
 from ckptio.backends.contract import Backend
 from ckptio.backends.redact import refuse_secret_query
 from ckptio.errors import ConfigError
-from ckptio.log import log
+from ckptio.log import log, python_random_kept
 
 ENTRY_POINTS = "ckptio.backends"
 
@@ -40,7 +40,8 @@ def open_backend(
         text = text[prefix.end() :]
     elif match := _URL.match(text):
         scheme = match[1].lower()
-        return _backend_for(scheme)(scheme + text[len(scheme) :], settings, timeout)
+        with python_random_kept():
+            return _backend_for(scheme)(scheme + text[len(scheme) :], settings, timeout)
     elif mistyped := _MISTYPED_URL.match(text):
         # Only the start is shown, since the rest may hold a password.
         raise ConfigError(

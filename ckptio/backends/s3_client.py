@@ -4,6 +4,7 @@ import base64
 import hashlib
 import logging
 import os
+import random
 import threading
 import time
 import zlib
@@ -42,7 +43,8 @@ _SILENCE = (20.0, 60.0)
 _CONNECTIONS = 64
 _REGION = "x-amz-bucket-region"
 _LARGEST_REPLY = 64 << 20
-_BACK_OFF = tenacity.wait_random_exponential(multiplier=0.05, max=10)
+_LONGEST_PAUSE = tenacity.wait_exponential(multiplier=0.05, max=10)
+_JITTER = random.SystemRandom()  # The global generator is the training script's.
 
 
 def discard(response: Any) -> None:
@@ -113,7 +115,7 @@ class Client:
             try:
                 return tenacity.Retrying(
                     retry=tenacity.retry_if_exception(lambda error: error is fault and fault.passing),
-                    wait=lambda state: max(0, min(_BACK_OFF(state), left())),
+                    wait=lambda state: max(0, min(_JITTER.uniform(0, _LONGEST_PAUSE(state)), left())),
                     stop=lambda _: left() <= 0,
                     reraise=True,
                 )(again)

@@ -2,8 +2,11 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -368,3 +371,18 @@ def use_on_both_sides_of_a_fork(url):
 
 def test_a_backend_survives_a_fork(s3_url):
     assert ranks.run(1, use_on_both_sides_of_a_fork, s3_url) == [([0, 0], ["data", "one", "parent", "two"])]
+
+
+def test_a_retry_draws_nothing_from_the_scripts_generator(backend, proxy):
+    rule, before = proxy.inject(error(503, "SlowDown"), times=2), random.getstate()
+    assert backend.list() == []
+    assert rule.hits == 2
+    assert random.getstate() == before
+
+
+def test_the_first_use_of_s3_draws_nothing_from_the_scripts_generator(s3_url):
+    script = (
+        "import random, sys; from ckptio.backends import open_backend; before = random.getstate()\n"
+        "open_backend(sys.argv[1]).list(); assert random.getstate() == before"
+    )
+    subprocess.run([sys.executable, "-c", script, s3_url], check=True)
