@@ -86,7 +86,7 @@ class Checkpointer:
         self._saver = Saver(run, world, writer, commits, background)
         self._schedule = Schedule(world, config.save_interval, config.memory_interval)
         with collector_paused():
-            self._training = TrainingState(state, run, world, config.hyperparameters)
+            self._training = TrainingState(state, run, world, config.hyperparameters, is_new=not inherited)
         self._pid, self._closed = os.getpid(), False
         self._is_first_offer = True
         """Whether `maybe_save` has yet to be called."""

@@ -28,12 +28,16 @@ from ckptio.tensors.ranks import World
 class TrainingState:
     """Lives as long as its checkpointer, and is used by the training thread alone."""
 
-    def __init__(self, entries: Mapping[Any, Any], run: Run, world: World, hyperparameters: str) -> None:
+    def __init__(
+        self, entries: Mapping[Any, Any], run: Run, world: World, hyperparameters: str, is_new: bool
+    ) -> None:
+        """`is_new` says that the run has no checkpoint, so that training begins from the present values."""
         self.has_begun = False
         """Whether this job has resumed or saved."""
         self.spent_skips: set[str] = set()
         """The names in `skip` that the last resume passed over, since they had applied before."""
         self._entries, self._run, self._world, self._hyperparameters = entries, run, world, hyperparameters
+        self._is_new = is_new
         state = self.now()
         self._blank = state.blank_optimizer_dicts()
         self._steps = StepWatch(all_parameters(state), _gradient_buffers(state))
@@ -43,7 +47,8 @@ class TrainingState:
         self._script: Script | None = None
         """Read now, and again at the job's first resume."""
         with suppress(CheckpointError):  # The first save will say what is wrong with the state.
-            self._divergence.begin(state)
+            if is_new:
+                self._divergence.begin(state)
             self._script = Script(state)
 
     def now(self) -> State:
@@ -104,6 +109,8 @@ class TrainingState:
         if self._script is None or not self._script.is_from_before_training(state):
             self._script = Script(state, may_have_trained=True)
         self._record = replace(self._record, settings=self._script.settings)
+        if not self._is_new:
+            self._divergence.begin(state)
         # NaN that the run's last checkpoint did not begin with is training's work.
         if self._divergence.exempt and (earlier := newest_record(self._run, rank=None)):
             self._divergence.exempt &= set(earlier.not_finite)
