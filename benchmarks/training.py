@@ -24,6 +24,7 @@ from benchmarks.workloads import WORKLOADS
 from ckptio.agent import protocol, visits
 
 BLOCKED = "blocked, with any wait in the optimizer step"
+DCP = "DCP, reused stager"
 
 
 class NoSave(Contender):
@@ -117,7 +118,7 @@ class MetaBehind(OnThread):
 BEHIND = {
     "ckptio": CkptioBehind,
     "raw": RawBehind,
-    "DCP, reused stager": DcpBehind,
+    DCP: DcpBehind,
     "DCP, stager on a thread": lambda base, workload: DcpBehind(base, workload, True),
     "torch-checkpointing": MetaBehind,
 }
@@ -163,6 +164,9 @@ def cost_to_training(title, workload, contenders, work, rounds, steps=5):
                         shutil.rmtree(path)
                 os.sync()
     results.show({BLOCKED: 4, "training time lost per checkpoint": 2})
+    if DCP in contenders:
+        ratio = results.median(BLOCKED, DCP) / results.median(BLOCKED, "ckptio")
+        print(f"  blocked: {ratio:.2f}x {DCP}; the target of 4x is {'met' if ratio >= 4 else 'MISSED'}")
 
 
 def restart(workload, rounds):

@@ -41,9 +41,8 @@ class StepWatch:
         return before != self._updates
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if (
-            not torch.compiler.is_compiling()
-        ):  # A compiled step stays as it is. Its gradients count as pending.
+        # A compiled step stays as it is. Its gradients count as pending.
+        if not torch.compiler.is_compiling():
             _stamp([*(parameter.grad for parameter in parameters_of(optimizer)), *self._buffers])
 
     def close(self) -> None:
@@ -65,13 +64,6 @@ def is_carried_over(gradient: Tensor) -> bool:
 def mark_restored(gradient: Tensor) -> None:
     """A loop that never zeroes it is then known for that at its first step, and not only at its second."""
     setattr(gradient, _STAMP, (None, False))
-
-
-def clear_used(gradient: Tensor) -> None:
-    """In place, since a CUDA graph or one of DDP's buckets may rely on the tensor."""
-    outlived = is_carried_over(gradient)
-    gradient.detach().zero_()
-    setattr(gradient, _STAMP, (_version(gradient), outlived))
 
 
 def _stamp(gradients: Iterable[Tensor | None]) -> None:

@@ -11,7 +11,7 @@ from ckptio.format.names import escape
 from ckptio.format.values import Decoder
 from ckptio.log import log
 from ckptio.resume import fsdp_gradients
-from ckptio.resume.accumulation import clear_used, is_carried_over, is_pending, mark_restored
+from ckptio.resume.accumulation import is_carried_over, is_pending, mark_restored
 from ckptio.resume.entries import State
 from ckptio.resume.parameters import all_parameters, named_parameters
 from ckptio.resume.saved import Saved
@@ -40,22 +40,23 @@ def find_obstacle(state: State) -> str | None:
     return fsdp_gradients.obstacle(state)
 
 
-def capture(state: State, flat: Flat) -> None:
-    """Add an entry for the gradients that the next step will use, if there are any."""
+def capture(state: State, flat: Flat) -> bool:
+    """Add an entry for the gradients that the next step will use, if any. Returns whether used ones were left out."""
     if obstacle := find_obstacle(state):
         raise CheckpointError(
             f"Cannot save in the middle of this accumulation window: {obstacle}. Save after the optimizer's "
             "step, or call maybe_save, which waits for that."
         )
-    needed = {
-        id(parameter): parameter.grad
-        for parameter in all_parameters(state)
-        if parameter.grad is not None and (is_pending(parameter.grad) or is_carried_over(parameter.grad))
-    }
+    present = {id(p): p.grad for p in all_parameters(state) if p.grad is not None}
+    needed = {key: grad for key, grad in present.items() if is_pending(grad) or is_carried_over(grad)}
     unreduced = fsdp_gradients.unreduced(state)
-    if not needed and not unreduced:
-        return
+    if needed or unreduced:
+        flat.buffers = ()
+        flat.add([GRADIENTS], "gradients", _by_name(state, needed, unreduced))
+    return len(needed) < len(present)
 
+
+def _by_name(state: State, needed: dict[int, Tensor], unreduced: dict[int, Tensor]) -> dict[str, Any]:
     value: dict[str, Any] = {"pending": {}, "zero": [], "partial": {}, "unreduced": {}}
     zeros = _find_zeros(needed)
     for name, parameter in named_parameters(state).items():
@@ -69,8 +70,7 @@ def capture(state: State, flat: Flat) -> None:
             value["pending"][name], value["partial"][name] = gradient.to_local(), summed_later
         elif gradient is not None:
             value["pending"][name] = gradient
-    flat.buffers = ()
-    flat.add([GRADIENTS], "gradients", value)
+    return value
 
 
 def _find_zeros(gradients: dict[int, Tensor]) -> set[int]:
@@ -88,16 +88,17 @@ def _partial_dimensions(gradient: Any) -> list[int]:
     return [dimension for dimension, placement in enumerate(gradient.placements) if placement.is_partial()]
 
 
-def plan_restore(saved: Saved, state: State, wanted: bool) -> Callable[[], None]:
-    """The present gradients belong to the run that the resume leaves, or to a trial pass before it, so they go."""
+def plan_restore(saved: Saved, state: State, wanted: bool, keeps_used: bool) -> Callable[[], None]:
+    """The present gradients belong to the run that the resume leaves, or to a trial pass before it, so they go.
+
+    With `keeps_used`, the saved run still had used gradients. Its loop then sees to those, or relies on them.
+    """
     plan = _Plan(saved, state) if wanted and GRADIENTS in saved.checkpoint.entries else None
 
     def apply() -> None:
         for parameter in all_parameters(state):
-            if parameter.grad is not None and is_pending(parameter.grad):
+            if parameter.grad is not None and (is_pending(parameter.grad) or not keeps_used):
                 parameter.grad = None
-            elif parameter.grad is not None and saved.checkpoint.commit.step:
-                clear_used(parameter.grad)
         fsdp_gradients.set_unreduced(state, plan.unreduced if plan else {})
         if plan is None:
             return

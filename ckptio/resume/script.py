@@ -30,6 +30,8 @@ class ScriptRecord(Struct, omit_defaults=True):
     settings: ScriptSettings = msgspec.field(default_factory=ScriptSettings)
     not_finite: list[str] = []
     """This rank's parameters that held NaN or infinity when training began."""
+    used_gradients: bool = False
+    """Whether the loop still held gradients that a step had used."""
 
     def as_entry(self) -> Flat:
         entry = Flat()

@@ -90,7 +90,9 @@ class TrainingState:
         if not self.has_begun:
             self._begin_without_resume(state)
         self._divergence.mark(state, flat)
-        gradients.capture(state, flat)
+        used_gradients = gradients.capture(state, flat)
+        if used_gradients != self._record.used_gradients:
+            self._record = replace(self._record, used_gradients=used_gradients)
         entry = self._script_entry()
         flat.entries += entry.entries
         flat.values.update(entry.values)
@@ -156,7 +158,8 @@ class TrainingState:
         # Gradients belong to the weights that gave them, and to the optimizer that was to use them.
         owners = [entry.name for entry in state.entries if entry.kind in ("module", "optimizer")]
         wanted = not any(is_skipped(name, left_out) for name in (GRADIENTS, *owners))
-        restore_gradients = gradients.plan_restore(saved, state, wanted)
+        keeps_used = record is None or record.used_gradients
+        restore_gradients = gradients.plan_restore(saved, state, wanted, keeps_used)
 
         def apply() -> None:
             reconciliation.apply(restore_entries)

@@ -44,6 +44,20 @@ def test_gradients_are_as_the_saved_run_had_them(url, loop):
     assert_same(weights, job(url.with_name("straight"), 6, **loop)[1])
 
 
+def test_gradients_that_the_script_sets_once_stay(url):
+    def fixed(url, until):
+        state = build()
+        backward(state, 1)
+        with ckptio.Checkpointer(url, state, background=False) as ckpt:
+            for _ in range(ckpt.resume(), until):
+                state["optimizer"].step()
+            ckpt.save(until)
+        return state["model"].state_dict()
+
+    fixed(url, 2)
+    assert_same(fixed(url, 5), fixed(url.with_name("straight"), 5))
+
+
 def test_the_gradients_that_made_training_diverge_do_not_do_it_again(url, caplog):
     job(url, 10, window=3, bad=(4, nan), keep_last=1)
     start, weights = job(url, 10, window=3)
