@@ -61,7 +61,6 @@ class Checkpointer:
             raise ConfigError(
                 f"{config.url} is a file, not a run's folder. Use Checkpointer.from_yaml for it."
             )
-        self.state = state
         self.resumed: CheckpointInfo | None = None
         """What the last `resume` restored, from where and how fast. `None` if it found nothing."""
         self._run = run = Run(config.url, config.storage_options, config.timeout)
@@ -111,6 +110,15 @@ class Checkpointer:
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
         return cls(options.pop("url"), state, process_group=group, **options)
+
+    @property
+    def state(self) -> Mapping[Any, Any]:
+        """What is saved and restored. It is read anew at each call."""
+        return self._training.entries
+
+    @state.setter
+    def state(self, state: Mapping[Any, Any]) -> None:
+        self._training.entries = state
 
     def resume(self, step: int | None = None, *, skip: Iterable[str] = ()) -> int:
         """Restore `state` and the random state in place, and return the step: 0 on a new run.

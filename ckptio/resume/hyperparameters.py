@@ -6,7 +6,7 @@ records the settings as the script built them, and a resume compares those with 
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -55,9 +55,7 @@ class Script:
             ]
             for name, groups in _groups(tunables).items()
         }
-        self.states = {
-            name: copy_of(scheduler.state_dict()) for name, scheduler in tunables.schedulers.items()
-        }
+        self.states = _scheduler_states(tunables.schedulers)
         complete = not (may_have_trained or _has_trained(tunables, self.states))
         self.settings = _read_settings(state, tunables, complete)
         if complete:
@@ -73,7 +71,7 @@ class Script:
             return False
         return all(
             getattr(optimizer, "state", None)
-            or any(position_in(scheduler.state_dict()) for scheduler in tunables.schedulers_of(name).values())
+            or any(map(position_in, _scheduler_states(tunables.schedulers_of(name)).values()))
             for name, optimizer in tunables.optimizers.items()
         )
 
@@ -82,9 +80,20 @@ def _groups(tunables: Tunables) -> dict[str, list[dict[str, Any]]]:
     return {name: optimizer.param_groups for name, optimizer in tunables.optimizers.items()}
 
 
+def _scheduler_states(schedulers: Mapping[str, Any]) -> dict[str, Any]:
+    """Of those that can give one now. A scheduler may have no state until its first step."""
+    states = {}
+    for name, scheduler in schedulers.items():
+        with suppress(Exception):
+            if isinstance(state := scheduler.state_dict(), dict):
+                states[name] = copy_of(state)
+    return states
+
+
 def _has_trained(tunables: Tunables, states: Mapping[str, Any]) -> bool:
     for optimizer in tunables.optimizers.values():
-        first = next(iter(getattr(optimizer, "state", {}).values()), None)
+        moments = getattr(optimizer, "state", None)
+        first = next(iter(moments.values()), None) if isinstance(moments, Mapping) else None
         if isinstance(first, dict) and first and first.get("step", 1) != 0:
             return True
     return any(position_in(state) for state in states.values())
@@ -389,9 +398,9 @@ def _intercepting(scheduler: Any, handler: Callable[[Callable[[Any], Any], Any],
         return
     load = scheduler.load_state_dict
 
-    def intercept(stored: Any) -> None:
+    def intercept(state_dict: Any, *args: Any, **kwargs: Any) -> None:
         attributes.pop("load_state_dict", None)  # A scheduler's state is its attributes, so leave no trace.
-        handler(load, stored)
+        handler(lambda stored: load(stored, *args, **kwargs), state_dict)
 
     attributes["load_state_dict"] = intercept
     try:

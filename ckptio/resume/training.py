@@ -36,7 +36,8 @@ class TrainingState:
         """Whether this job has resumed or saved."""
         self.spent_skips: set[str] = set()
         """The names in `skip` that the last resume passed over, since they had applied before."""
-        self._entries, self._run, self._world, self._hyperparameters = entries, run, world, hyperparameters
+        self.entries = entries
+        self._run, self._world, self._hyperparameters = run, world, hyperparameters
         self._is_new = is_new
         state = self.now()
         self._blank = state.blank_optimizer_dicts()
@@ -54,8 +55,8 @@ class TrainingState:
     def now(self) -> State:
         """The user may change the dict between any two calls."""
         world = self._world
-        state = State(self._entries, world.rank, world.size, world.job, random=True)
-        if taken := OWN_ENTRIES.intersection(self._entries):
+        state = State(self.entries, world.rank, world.size, world.job, random=True)
+        if taken := OWN_ENTRIES.intersection(self.entries):
             raise ConfigError(f"The key {min(taken)!r} is ckptio's own. Choose another.")
         return state
 

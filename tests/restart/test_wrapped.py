@@ -63,3 +63,48 @@ def test_state_that_the_first_step_makes_is_checked_by_the_next_maybe_save(url):
         app.optimizer.state[app.model.weight]["helper"] = object()
         with pytest.raises(ckptio.CheckpointError, match="helper"):
             ckpt.maybe_save(1)
+
+
+class LateScheduler:
+    """It has no state before its first step, and its loading code takes an option."""
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def step(self):
+        self.count = getattr(self, "count", 0) + 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state_dict, offset=0):
+        self.count = state_dict["count"] + offset
+
+
+class Schedulers:
+    def __init__(self, scheduler):
+        self.schedulers = [scheduler]
+
+    def state_dict(self):
+        return self.schedulers[0].state_dict()
+
+    def load_state_dict(self, state):
+        self.schedulers[0].load_state_dict(state_dict=state, offset=10)
+
+
+def test_a_scheduler_is_called_as_its_holder_calls_it_and_may_have_no_state_yet(url):
+    for expected in (1, 12):
+        app = App()
+        scheduler = LateScheduler(app.optimizer)
+        with ckptio.Checkpointer(url, {"app": app, "held": Schedulers(scheduler)}, background=False) as ckpt:
+            step = ckpt.resume()
+            scheduler.step()
+            ckpt.save(step + 1)
+        assert scheduler.count == expected
+
+
+def test_the_dict_itself_may_be_replaced(url):
+    with ckptio.Checkpointer(url, {"old": 1}, background=False) as ckpt:
+        ckpt.state = {"new": 2}
+        ckpt.save(1)
+    assert ckptio.load(url) == {"new": 2}
