@@ -31,8 +31,16 @@ class StorageError(CheckpointError):
     """The storage failed or refused: an outage, a denied permission, a full disk, a missing bucket."""
 
 
+class AccessDeniedError(StorageError):
+    """The storage has answered, and refuses these credentials or this user."""
+
+
 class CoordinationError(CheckpointError):
     """Ranks disagree, or a rank or an agent is absent."""
+
+
+class MissedDeadlineError(CoordinationError):
+    """A rank did not come in time. It gets the same error when it does come, and the ranks can then go on."""
 
 
 class TornSnapshotError(CheckpointError):
@@ -53,8 +61,8 @@ def describe(error: BaseException) -> tuple[str, str]:
 
 def rebuild(name: str, message: str) -> CheckpointError:
     """The reverse of `describe`."""
-    classes = {cls.__name__: cls for cls in CheckpointError.__subclasses__() if cls.__module__ == __name__}
-    return classes.get(name, CheckpointError)(message)
+    error_class: type[CheckpointError] = globals().get(name, CheckpointError)
+    return error_class(message)
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:

@@ -74,7 +74,7 @@ class ReadTask(NamedTuple):
         return self.data.blocks[block][1]
 
 
-class _MemoryRange:
+class MemoryRange:
     """A backend's `Stream`, over bytes in memory."""
 
     def __init__(self, memory: memoryview) -> None:
@@ -255,7 +255,7 @@ class CheckpointReader:
         start = task.number_in_file(task.first) * BLOCK
         stop = min(start + len(task.blocks) * BLOCK, task.file.size)
         try:
-            self._deliver(task, _MemoryRange(memory[start:stop]))
+            self._deliver(task, MemoryRange(memory[start:stop]))
         except CorruptError:
             if self._memory.pop(path, None) is not None:
                 log.warning("The copy of %s in memory is damaged; reading it from storage.", path)
@@ -322,7 +322,7 @@ class CheckpointReader:
         if crc32.iscsi(stored) != crc:  # A frame has bits whose flip changes nothing that comes out of it.
             raise self._damage(task, block, "fails its checksum")
         try:
-            return _MemoryRange(decompress(stored, size))
+            return MemoryRange(decompress(stored, size))
         except CorruptError as error:
             raise self._damage(task, block, str(error)) from None
 
