@@ -29,6 +29,7 @@ CONTEXT.set_forkserver_preload(
         "ckptio.checkpointer",
     ]
 )
+_HOST = "HARNESS_HOST"
 
 
 @dataclass
@@ -58,11 +59,28 @@ def free_port():
     return port
 
 
+def host_of(environment=os.environ):
+    """The name of the emulated host that a rank or an agent is on. Without `hosts`, that is its node's number."""
+    return environment.get(_HOST) or environment.get("GROUP_RANK", "0")
+
+
+def _hide_other_hosts():
+    """Let this rank find only the agents of its own host, as if each host had its own network namespace."""
+    from ckptio.agent import protocol
+
+    suffix = f"@{host_of()}"
+    address_of, addresses = protocol.address_of, protocol.addresses
+    protocol.address_of = lambda *args, **kwargs: address_of(*args, **kwargs) + suffix
+    protocol.addresses = lambda url=None: [address for address in addresses(url) if address.endswith(suffix)]
+
+
 def _main(pipe, function, args, kwargs, rank, world, env):
     """Be one rank: join the process group, call the function, and send back what it returned or raised."""
     os.environ.clear()
     os.environ.update(env)
     multiprocessing.set_start_method("fork", force=True)
+    if _HOST in env:
+        _hide_other_hosts()
 
     import numpy
     import torch
@@ -94,23 +112,37 @@ def _main(pipe, function, args, kwargs, rank, world, env):
 
 
 class Job:
-    """Started ranks. `nodes` splits them evenly into nodes; one rank runs without torch.distributed."""
+    """Started ranks. One rank runs without torch.distributed."""
 
-    def __init__(self, world, function, *args, nodes=1, env=None, **kwargs):
-        """Start `function(*args, **kwargs)` on each rank. `env` sets variables, or with None unsets them."""
+    def __init__(self, world, function, *args, nodes=1, hosts=None, env=None, **kwargs):
+        """Start `function(*args, **kwargs)` on each rank.
+
+        Args:
+            nodes: How many nodes share the ranks evenly, or a list of their sizes.
+            hosts: A name for the host of each node. A rank then finds only the agents that were started on a host
+                of that name, so a restart can have its hosts in another order, or new ones.
+            env: Variables to set, or with None to unset.
+        """
+        sizes = [world // nodes] * nodes if isinstance(nodes, int) else nodes
+        places = [(node, local_rank) for node, size in enumerate(sizes) for local_rank in range(size)]
+        if len(places) != world:
+            raise ValueError(f"{world} ranks do not fit nodes={nodes}")
         self.processes = []
+        self.hosts = []
+        """For each rank, what `host_of` gives there."""
         self._pipes = []
-        per_node = world // nodes
-        for rank in range(world):
+        for rank, (node, local_rank) in enumerate(places):
             launcher = {
                 "RANK": rank,
                 "WORLD_SIZE": world,
-                "LOCAL_RANK": rank % per_node,
-                "LOCAL_WORLD_SIZE": per_node,
-                "GROUP_RANK": rank // per_node,
+                "LOCAL_RANK": local_rank,
+                "LOCAL_WORLD_SIZE": sizes[node],
+                "GROUP_RANK": node,
                 "GLOO_SOCKET_IFNAME": "lo",
             }
             merged = {**os.environ, **(launcher if world > 1 else {}), **(env or {})}
+            if hosts:
+                merged[_HOST] = hosts[node]
             variables = {name: str(value) for name, value in merged.items() if value is not None}
             ours, theirs = CONTEXT.Pipe()
             process = CONTEXT.Process(
@@ -121,6 +153,7 @@ class Job:
             # After an interrupted test, the exit would otherwise wait for this rank for ever.
             Finalize(self, process.kill, exitpriority=0)
             self.processes.append(process)
+            self.hosts.append(host_of(variables))
             self._pipes.append(ours)
         if world > 1:
             from torch.distributed import TCPStore
