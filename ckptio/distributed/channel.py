@@ -13,6 +13,7 @@ If the block raises on any member before the broadcast, it raises on all. A bloc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -20,6 +21,8 @@ from msgspec import Raw, Struct, msgpack
 
 from ckptio import errors
 from ckptio.distributed import mailbox
+from ckptio.distributed.mailbox import using_store
+from ckptio.distributed.pulse import Pulse
 from ckptio.errors import CheckpointError, CoordinationError, CorruptError, listed
 from ckptio.format.records import digest
 from ckptio.log import log
@@ -48,6 +51,16 @@ class _Envelope(Struct, array_like=True):
         return cls(what, body=Raw(msgpack.encode(value)))
 
 
+@dataclass
+class WaitRules:
+    """What prolongs or ends the waits of all the channels that share it."""
+
+    pulses: Sequence[Pulse] = ()
+    """A deadline starts anew when any of these has changed."""
+    reason_to_end: str | None = None
+    """Once it is set, every wait raises it."""
+
+
 class Channel:
     """A group of ranks that make the same exchanges in the same order. One thread at a time may use it.
 
@@ -55,7 +68,15 @@ class Channel:
     shares, and could not notice that a rank has left.
     """
 
-    def __init__(self, store: Any, name: str, rank: int, members: Sequence[int], timeout: float) -> None:
+    def __init__(
+        self,
+        store: Any,
+        name: str,
+        rank: int,
+        members: Sequence[int],
+        timeout: float,
+        rules: WaitRules | None = None,
+    ) -> None:
         self.rank = rank
         self.members = members
         self.timeout = timeout
@@ -64,6 +85,7 @@ class Channel:
         """Called now and then during a wait, to end it by raising."""
         self._store = store
         self._name = name
+        self._rules = rules or WaitRules()
         self._broken: CoordinationError | None = None
         """Once the members are out of step, every exchange raises this."""
         self._round = 0
@@ -103,20 +125,27 @@ class Channel:
             with suppress(RuntimeError):
                 self._store.compare_set(_ABORT_KEY, "", reason)
 
+    def abort_reason(self) -> str | None:
+        """What a rank has given to `abort`, if any has. Any thread may call it."""
+        if self._store is None:
+            return None
+        with using_store("a look at the other ranks"):
+            return str(self._store.get(_ABORT_KEY).decode()) if self._store.check([_ABORT_KEY]) else None
+
     def raise_if_aborted(self) -> None:
-        if self._store.check([_ABORT_KEY]):
-            raise CoordinationError(self._store.get(_ABORT_KEY).decode())
+        if reason := self.abort_reason():
+            raise CoordinationError(reason)
 
     def request_exchange(self) -> None:
         """Ask for the next exchange, on a channel whose members poll `is_exchange_requested`."""
         if len(self.members) > 1:
-            with _using_store("a request to save"):
+            with using_store("a request to save"):
                 self._store.set(f"{self._name}/request", str(self._round + 1))
 
     def is_exchange_requested(self) -> bool:
         if len(self.members) == 1:
             return False
-        with _using_store("maybe_save"):
+        with using_store("maybe_save"):
             return int(self._store.add(f"{self._name}/request", 0)) > self._round
 
     # The steps of an exchange, in their order. They are for `Exchange` alone.
@@ -162,9 +191,12 @@ class Channel:
         warn_after = min(_WARN_AFTER, self.timeout / 2)
         give_up_after = self.timeout
         longest_nap = max(0.01, len(self.members) / 20_000)
+        last_progress = started
+        counts: list[int] | None = None
         while not self._store.check(keys):
+            if self._rules.reason_to_end is not None:
+                raise CoordinationError(self._rules.reason_to_end)
             now = time.monotonic()
-            waited = now - started
             if now - last_watched > 10 * longest_nap:
                 last_watched = now
                 try:
@@ -172,6 +204,10 @@ class Channel:
                 except CoordinationError:
                     if not self._store.check(keys):  # Whoever left may have answered first.
                         raise
+                earlier, counts = counts, [pulse.count() for pulse in self._rules.pulses]
+                if earlier is not None and counts != earlier:
+                    last_progress = now
+            waited = now - last_progress
             if waited > warn_after:
                 warn_after = waited + 60
                 if absent := self._absent():
@@ -183,7 +219,7 @@ class Channel:
                 if absent or give_up_after > self.timeout:
                     raise self._give_up(what, absent)
                 give_up_after = waited + self.timeout + 5  # All are here, and the leader is at work.
-            time.sleep(min(max(waited / 10, 0.0001), longest_nap))
+            time.sleep(min(max((now - started) / 10, 0.0001), longest_nap))
 
     def _absent(self) -> list[int]:
         # In a large job only the leader looks at everyone; its abort then tells the others.
@@ -207,7 +243,7 @@ class Channel:
     @contextmanager
     def _breaking_on_error(self, what: str) -> Iterator[None]:
         try:
-            with _using_store(what):
+            with using_store(what):
                 yield
         except CoordinationError as error:
             self._broken = error
@@ -327,22 +363,6 @@ def _refusal(envelopes: dict[int, _Envelope]) -> _Envelope | None:
         message = f"On {_ranks(ranks)}: {message}"
     (what,) = ranks_in
     return _Envelope(what, (class_name, message))
-
-
-@contextmanager
-def _using_store(what: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise store_lost(what, error) from error
-
-
-def store_lost(what: str, error: Exception) -> CoordinationError:
-    reason = str(error).splitlines()[0] if str(error) else type(error).__name__
-    return CoordinationError(
-        f"Lost the store of torch.distributed during {what}. Rank 0 or its launcher, which hosts it, has "
-        f"probably died ({reason})."
-    )
 
 
 def _ranks(ranks: Sequence[int]) -> str:

@@ -1,7 +1,10 @@
 """Messages of any size, under keys of a c10d store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+from ckptio.errors import CoordinationError
 
 _VALUE_LIMIT = 4 << 20  # TCPStore drops a connection that sends a value over 8 MB.
 _COUNT_BYTES = 4
@@ -33,3 +36,19 @@ def get(store: Any, keys: Sequence[str]) -> list[bytes]:
 
 def _keys_of_parts(key: str, count: int) -> list[str]:
     return [f"{key}/{number}" for number in range(count)]
+
+
+@contextmanager
+def using_store(what: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise store_lost(what, error) from error
+
+
+def store_lost(what: str, error: Exception) -> CoordinationError:
+    reason = str(error).splitlines()[0] if str(error) else type(error).__name__
+    return CoordinationError(
+        f"Lost the store of torch.distributed during {what}. Rank 0 or its launcher, which hosts it, has "
+        f"probably died ({reason})."
+    )

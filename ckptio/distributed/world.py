@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from ckptio._compat.c10d import default_store
-from ckptio.distributed.channel import Channel, store_lost
+from ckptio.distributed.channel import Channel, WaitRules
+from ckptio.distributed.mailbox import store_lost
+from ckptio.distributed.pulse import Pulse
 from ckptio.errors import ConfigError, CoordinationError
 from ckptio.format.records import digest
 from ckptio.log import log
@@ -51,12 +53,22 @@ class World:
         self._store = store
         self._server: object = None
         """Keeps a store that this rank hosts alive past `destroy_process_group`."""
+        self.storage_pulse = Pulse(store, "storage", self.size, timeout)
+        """Changes while any rank's bytes flow to or from the storage."""
+        self.replica_pulse = Pulse(store, "replica", self.size, timeout)
+        """Changes while any rank's bytes flow to or from another node or a local disk."""
+        self._wait_rules = WaitRules(pulses=[self.storage_pulse, self.replica_pulse])
         self.main = self.channel("main")
         """The training thread's channel. Every other thread that talks to ranks has its own."""
 
     def channel(self, name: str, members: Sequence[int] | None = None) -> Channel:
         """A channel among `members`, or among all ranks. Each name is for one channel."""
-        return Channel(self._store, name, self.rank, members or range(self.size), self.timeout)
+        members = members or range(self.size)
+        return Channel(self._store, name, self.rank, members, self.timeout, self._wait_rules)
+
+    def end_waits(self, reason: str) -> None:
+        """Make every wait of these channels raise, now and later, in this process only. Any thread may call it."""
+        self._wait_rules.reason_to_end = reason
 
     def gloo(self, name: str, members: Sequence[int], timeout: timedelta) -> Any:
         """A process group that training knows nothing of. Only its members call this, each name once."""
