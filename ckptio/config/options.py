@@ -20,6 +20,8 @@ from ckptio.retention.policy import Best
 from ckptio.store.run import DEFAULT_TIMEOUT
 from ckptio.store.writers import Writer, check_options, find_writer
 
+_SNAPSHOT_OPTIONS = ("memory_interval", "replicas", "local_dir")
+
 
 class KeepBest(TypedDict):
     """The `keep_best` option, as in `{"metric": "eval_loss", "mode": "min"}`.
@@ -42,6 +44,8 @@ class CommonOptions(TypedDict, total=False):
     load_path: str | os.PathLike[str] | None
     hyperparameters: Literal["match", "script", "checkpoint"]
     memory_interval: int | str | timedelta | None
+    replicas: int | None
+    local_dir: str | os.PathLike[str] | None
     keep_last: int | None
     keep_every: int | None
     keep_best: KeepBest | None
@@ -51,6 +55,7 @@ class CommonOptions(TypedDict, total=False):
     compression: Literal["none", "zstd"]
     incremental: bool
     timeout: float | str | timedelta
+    outage_limit: float | str | timedelta
     storage_options: Mapping[str, Any] | None
     listeners: Iterable[Listener] | None
 
@@ -68,6 +73,10 @@ class Options(CommonOptions, total=False):
             the default, raises; "script" takes the new ones; "checkpoint" takes the saved ones.
         save_interval: How often `maybe_save` saves to storage: a number of steps, or a time.
         memory_interval: How often `maybe_save` keeps a snapshot in memory: a number of steps, or a time.
+        replicas: How many other nodes hold a copy of each snapshot, from 0 to 8. By default 1, in a job that keeps
+            snapshots. A job with too few nodes keeps a copy on each of its other nodes.
+        local_dir: A folder on each node's own disk, where snapshots and replicas outlive every process. It may
+            differ from node to node. With it, or with `replicas` above 0, each save is kept as a snapshot too.
         keep_last: Keep this many of the newest checkpoints.
         keep_every: Keep the checkpoints at each multiple of this many steps.
         keep_best: Keep the checkpoints with the best value of a metric.
@@ -77,6 +86,8 @@ class Options(CommonOptions, total=False):
         compression: "none", the default, or "zstd".
         incremental: With `True`, data that an earlier checkpoint holds is not written again.
         timeout: The longest that any one wait may last: seconds, or a time. 600 by default.
+        outage_limit: How long the saves of `maybe_save` may go on failing before it raises: seconds, or a time.
+            An hour by default. With 0, it raises at the first failure.
         storage_options: Passed to the fsspec file system of the URL and of `load_path`. Never stored or logged.
         listeners: Callables that are given each `ckptio.events.Event` of this rank. Not for a YAML file.
     """
@@ -97,6 +108,8 @@ class Config:
     hyperparameters: Annotated[str, parsers.hyperparameters] = "match"
     save_interval: Annotated[int | timedelta | None, parsers.interval] = None
     memory_interval: Annotated[int | timedelta | None, parsers.interval] = None
+    replicas: Annotated[int | None, parsers.replicas] = None
+    local_dir: Annotated[str | None, parsers.local_folder] = None
     keep_last: Annotated[int | None, parsers.count] = None
     keep_every: Annotated[int | None, parsers.count] = None
     keep_best: Annotated[Best | None, parsers.keep_best] = None
@@ -106,6 +119,7 @@ class Config:
     compression: Annotated[str, parsers.compression] = "none"
     incremental: Annotated[bool, parsers.switch] = False
     timeout: Annotated[float, parsers.seconds] = DEFAULT_TIMEOUT
+    outage_limit: Annotated[float, parsers.seconds_or_zero] = 3600.0
     storage_options: Annotated[Mapping[str, Any], parsers.storage_options] = field(
         default_factory=dict, repr=False
     )
@@ -129,10 +143,16 @@ class Config:
         if "url" not in checked:
             raise ConfigError("The option 'url' is missing: give the folder or bucket of the run.")
         config = cls(**checked)
-        if config.memory_interval and not config.background:
-            raise ConfigError("'memory_interval' needs 'background: true': the agent holds the snapshots.")
+        for name in _SNAPSHOT_OPTIONS:
+            if getattr(config, name) and not config.background:
+                raise ConfigError(f"{name!r} needs 'background: true': the agent holds the snapshots.")
         check_options(config.format, config.compression, config.incremental)
         return config
+
+    @property
+    def keeps_snapshots(self) -> bool:
+        """Whether `memory_interval`, `replicas` or `local_dir` asks the job to keep snapshots."""
+        return any(getattr(self, name) for name in _SNAPSHOT_OPTIONS)
 
     def writer(self) -> Writer:
         """The writer that `format`, `compression` and `incremental` select."""

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 from difflib import get_close_matches
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 from ckptio.backends.redact import redact_key
@@ -22,6 +23,8 @@ from ckptio.store.writers import writer_names
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _TIME_PART = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(ms|s|min|m|h|d)\s*")
 _YEAR = 365 * _SECONDS_IN["d"]
+_MOST_REPLICAS = 8
+"""Each replica takes as much of a node's memory as its own snapshots do."""
 
 
 def suggest(word: object, choices: Collection[str]) -> str:
@@ -37,6 +40,25 @@ def location(value: Any) -> str:
     if not os.fspath(value):
         raise ValueError("It is empty. Give a path or a URL.")
     return os.fsdecode(value)
+
+
+def local_folder(value: Any) -> str:
+    """A path on this host, made absolute."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        raise ValueError("Expected the path of a folder on the node's own disk, such as /scratch/ckptio.")
+    path = os.path.expanduser(os.fsdecode(value))
+    if "://" in path:
+        raise ValueError("Expected the path of a folder on the node's own disk, not a URL.")
+    if "\0" in path:
+        raise ValueError("It contains a NUL character.")
+    if path.startswith("~"):
+        raise ValueError("It starts with the home folder of a user whom this host does not know.")
+    if re.search(r"\$[A-Za-z_{(]", path):
+        raise ValueError(
+            "It has a variable in it, which only a shell fills in. Write ${oc.env:NAME} in a YAML file, or take "
+            "the value from os.environ in Python."
+        )
+    return str(Path(path).absolute())
 
 
 def switch(value: Any) -> bool:
@@ -55,15 +77,25 @@ def count(value: Any) -> int:
     return int(value) if isinstance(value, Integral) else int(number)
 
 
+def replicas(value: Any) -> int:
+    number = _as_number(value)
+    if number is None or number not in range(_MOST_REPLICAS + 1):
+        raise ValueError(f"Expected a whole number from 0 to {_MOST_REPLICAS}. With 0 there are no replicas.")
+    return int(number)
+
+
 def seconds(value: Any) -> float:
     """A number of seconds, a `timedelta`, or a time such as "1h30m"."""
-    total = _as_number(value)
-    if isinstance(value, timedelta):
-        total = value.total_seconds()
-    elif isinstance(value, str) and not _TIME_PART.sub("", value.strip()):
-        total = sum(float(amount) * _SECONDS_IN[unit] for amount, unit in _TIME_PART.findall(value))
+    total = _as_seconds(value)
     if total is None or not 0 < total <= _YEAR:
         raise ValueError("Expected a time above zero and up to a year, such as 90s, 30m or 1h30m.")
+    return total
+
+
+def seconds_or_zero(value: Any) -> float:
+    total = _as_seconds(value)
+    if total is None or not 0 <= total <= _YEAR:
+        raise ValueError("Expected 0, or a time of up to a year, such as 90s, 30m or 1h30m.")
     return total
 
 
@@ -159,6 +191,14 @@ def _as_number(value: Any) -> float | None:
         return float(value)
     except (ValueError, OverflowError):
         return None
+
+
+def _as_seconds(value: Any) -> float | None:
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, str) and value.strip() and not _TIME_PART.sub("", value.strip()):
+        return sum(float(amount) * _SECONDS_IN[unit] for amount, unit in _TIME_PART.findall(value))
+    return _as_number(value)
 
 
 def _refuse_run_on_keys(options: Mapping[Any, Any]) -> None:

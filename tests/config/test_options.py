@@ -97,6 +97,15 @@ def test_a_file_as_people_save_it_means_the_same(file, data):
         ("run_name: gpt-1b", "```yaml\nrun_name: gpt-1b", "belong to Markdown"),
         ("run_name: gpt-1b", "run_name: ???", "'run_name' has no value"),
         ("keep_last: 3", "background: false", "'memory_interval' needs"),
+        ("memory_interval: 1h30m", "replicas: 1\n  background: no", "'replicas' needs"),
+        ("memory_interval: 1h30m", "local_dir: /disk\n  background: no", "'local_dir' needs"),
+        ("keep_last: 3", "replica: 1", "Did you mean 'replicas'?"),
+        ("keep_last: 3", "replicas: 010", "from 0 to 8"),
+        ("keep_last: 3", "outage_limit: 1:30", "'outage_limit'"),
+        ("keep_last: 3", "local_dir: $TMPDIR/ckptio", "Write ${oc.env:TMPDIR}"),
+        ("keep_last: 3", "local_dir: ${TMPDIR}/ckptio", "write ${oc.env:TMPDIR}"),
+        ("keep_last: 3", "local_dir: /disk/{run_name}", "Write ${run_name}"),
+        ("keep_last: 3", "local_dir: ${oc.env:NOT_SET_ANYWHERE,''}/ckptio", "in 'local_dir' has no value"),
         ("keep_last: 3", "listeners: [print]", "Pass listeners= to from_yaml"),
         ("keep_last: 3", "url: again", "duplicate key"),
         (", mode: min", "", "a mode"),
@@ -128,6 +137,57 @@ def test_a_mistake_is_named(file, old, new, words):
 )
 def test_hyperparameters_as_people_type_it(file, typed, meant):
     assert read(file, f"{YAML}  hyperparameters: {typed}\n").hyperparameters == meant
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "meant"),
+    [
+        ("outage_limit", "", 3600),
+        ("outage_limit", "0", 0),
+        ("outage_limit", "0s", 0),
+        ("outage_limit", "90", 90),
+        ("outage_limit", "1h 30m", 5400),
+        ("replicas", "", None),
+        ("replicas", "0", 0),
+        ("replicas", "'2'", 2),
+        ("replicas", "8", 8),
+        ("local_dir", "", None),
+        ("local_dir", "/disk/a b/", "/disk/a b"),
+        ("local_dir", "/disk/${run_name}", "/disk/gpt-1b"),
+        ("local_dir", "~/snapshots", "/home/someone/snapshots"),
+        ("local_dir", "snapshots", "/snapshots"),
+    ],
+)
+def test_the_options_for_outages_and_lost_nodes_as_people_type_them(file, monkeypatch, name, typed, meant):
+    monkeypatch.setenv("HOME", "/home/someone")
+    monkeypatch.chdir("/")
+    assert getattr(read(file, f"{YAML}  {name}: {typed}\n"), name) == meant
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "words"),
+    [
+        ("outage_limit", [-1, "", " ", False, "never", "nan", "400d", timedelta(-1)], "0, or a time"),
+        ("replicas", [-1, 9, 1.5, True, "", "all", "inf"], "from 0 to 8"),
+        ("local_dir", ["", " ", True, 3, ["/a", "/b"]], "path of a folder"),
+        ("local_dir", ["s3://a:hunter2@b/c", "file:///disk"], "not a URL"),
+        ("local_dir", ["$TMPDIR", "${TMPDIR}/a", "/disk/$job", "/disk/$(id -u)"], "only a shell fills in"),
+        ("local_dir", ["~nobody-by-this-name/a"], "does not know"),
+        ("local_dir", ["/a\0"], "NUL"),
+    ],
+)
+def test_bad_values_for_outages_and_lost_nodes_are_refused(name, values, words):
+    for value in values:
+        with pytest.raises(ckptio.ConfigError, match=f"Bad value for '{name}'.*{words}") as caught:
+            Config.of({"url": "a", name: value})
+        assert "hunter2" not in str(caught.value)
+
+
+def test_a_job_keeps_snapshots_if_an_option_asks_for_them(tmp_path):
+    for options in ({"memory_interval": 5}, {"replicas": 1}, {"local_dir": tmp_path}):
+        assert Config.of({"url": "a", **options}).keeps_snapshots
+    for options in ({}, {"replicas": 0, "background": False}, {"outage_limit": timedelta(0)}):
+        assert not Config.of({"url": "a", **options}).keeps_snapshots
 
 
 def test_missing_huge_and_endless_files_are_refused(file):
