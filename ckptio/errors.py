@@ -15,6 +15,10 @@ class NotFoundError(CheckpointError):
     """The storage answered, and the run, step or file is not there."""
 
 
+class PrunedError(NotFoundError):
+    """A checkpoint was deleted while it was being read. The run probably has a newer one."""
+
+
 class AlreadyExistsError(CheckpointError):
     """The URL holds checkpoints that this job did not write or resume from."""
 

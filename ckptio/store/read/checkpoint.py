@@ -6,7 +6,7 @@ from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
-from ckptio.errors import CheckpointError, CorruptError, NotFoundError
+from ckptio.errors import CheckpointError, CorruptError, NotFoundError, PrunedError
 from ckptio.format import names, records
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.records import BLOCK, Commit, Copy, Entry, Index, Section
@@ -214,7 +214,7 @@ class Checkpoint:
     def missing(self, path: str) -> CheckpointError:
         """The error for a file that is not there: damage, unless the whole checkpoint has been deleted."""
         if self.commit.sequence not in self.run.sequences():
-            return NotFoundError(
+            return PrunedError(
                 f"The checkpoint of {self} was deleted while it was being read, probably by the retention "
                 "of the job that writes there. Load a newer step, or have that job keep more."
             )
