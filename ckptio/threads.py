@@ -6,21 +6,28 @@
 | Jobs that run while the caller goes on | `ThreadPool` |
 | Work that the caller waits for, with a deadline | `in_parallel`, `within` |
 | The same, if the caller takes up each result while the rest goes on | `JobGroups` |
+| Telling those who wait that the work moves on | `note_progress` |
+| Hearing of that, or waiting less long without it | `on_progress`, `giving_up_after` |
 
 All are daemon threads, unlike those of `concurrent.futures`. A hard NFS mount can block a thread for ever, and the
 caller must still be able to give up, and the process to exit.
 """
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, Self, TypeVar
 
+from ckptio.deadlines import Deadline
+from ckptio.deadlines import Watch as Watch
+from ckptio.deadlines import giving_up_after as giving_up_after
+from ckptio.deadlines import note_progress as note_progress
+from ckptio.deadlines import on_progress as on_progress
 from ckptio.errors import StorageError
 from ckptio.log import log
 
@@ -87,14 +94,14 @@ class ThreadPool:
             self._queue.put(_QueuedJob(job, future, log_failure))
         return future
 
-    def drain(self, timeout: float | None = None) -> None:
-        """Wait until every job has ended, or for `timeout` seconds."""
+    def drain(self, timeout: float | None = None) -> bool:
+        """Wait until every job has ended, or for `timeout` seconds. Returns whether they have ended."""
         # A forked child has none of the threads, and perhaps a lock that nobody will release. It does get here:
         # its copy of the optimizer has the hook that waits for the staging thread.
         if not any(thread.is_alive() for thread in self._threads):
-            return
+            return True
         with self._changed:
-            self._changed.wait_for(lambda: not self._unfinished, timeout)
+            return self._changed.wait_for(lambda: not self._unfinished, timeout)
 
     def stop(self, wait: bool) -> None:
         """End the threads once they have run the jobs submitted so far. With `wait`, return only then."""
@@ -121,46 +128,42 @@ def in_parallel(
     """Call `work` on each task, on up to `threads` new threads, and return the results in the order of the tasks.
 
     After a failure no more tasks start, and the first failure is raised once those in progress have ended. If no
-    task ends for `timeout` seconds, the threads are left behind and a `StorageError` names `what`.
+    task succeeds or notes progress for `timeout` seconds, the threads are left behind and a `StorageError` names
+    `what`.
     """
+    deadline = Deadline(what, timeout, _GRACE_SECONDS)
     waiting = deque(enumerate(tasks))
     results: list[Any] = [None] * len(tasks)
     failures: list[BaseException] = []
-    last_progress = time.monotonic()
 
     def work_until_none_waits() -> None:
-        nonlocal last_progress
         while True:
             try:
                 index, task = waiting.popleft()
             except IndexError:
                 return
             try:
-                results[index] = work(task)
+                with deadline.task():
+                    results[index] = work(task)
             except BaseException as error:
-                failures.append(error)
+                if not deadline.has_expired:  # Else nobody would read it, or clear the list.
+                    failures.append(error)
                 waiting.clear()
-            last_progress = time.monotonic()
 
     try:
         workers = _start_workers(work_until_none_waits, count=min(threads, len(tasks)))
-        for worker in workers:
-            while worker.is_alive():
-                seconds_left = last_progress + timeout + _GRACE_SECONDS - time.monotonic()
-                if seconds_left <= 0:
-                    failures.append(_stalled(what, timeout))
-                    raise failures[0]
-                worker.join(seconds_left)
+        try:
+            for worker in workers:
+                while worker.is_alive():
+                    worker.join(deadline.seconds_left())
+        except StorageError as stalled:
+            failures.append(stalled)  # An earlier failure says more.
         if failures:
             raise failures[0]
     finally:
         waiting.clear()  # After a timeout or a Ctrl-C, the threads take no more tasks.
         failures.clear()  # The error's traceback holds this frame: a cycle would keep the tasks' buffers alive.
     return results
-
-
-def _stalled(what: str, timeout: float) -> StorageError:
-    return StorageError(f"{what} made no progress for {timeout:g} s.")
 
 
 def _start_workers(work: Callable[[], None], count: int) -> list[threading.Thread]:
@@ -195,8 +198,7 @@ class JobGroups(Generic[T]):
     def __init__(self, threads: int, timeout: float, what: str) -> None:
         self.pending = 0
         """How many groups have been started, and not yet returned by `next_finished`."""
-        self._timeout = timeout
-        self._what = what
+        self._deadline = Deadline(what, timeout, _GRACE_SECONDS)
         self._ended: SimpleQueue[_JobGroup[T]] = SimpleQueue()
         """Gets a group each time that one of its jobs ends."""
         self._failures: list[BaseException] = []
@@ -221,13 +223,16 @@ class JobGroups(Generic[T]):
 
     def next_finished(self) -> T:
         """Wait until all jobs of some group have succeeded, and return its label."""
+        self._deadline.restart()  # The threads may have had nothing to do since the last call.
         while True:
             try:
-                group = self._ended.get(timeout=self._timeout + _GRACE_SECONDS)
+                group = self._ended.get(timeout=self._deadline.seconds_left())
             except Empty:
-                raise _stalled(self._what, self._timeout) from None
+                continue
             if self._failures:
-                self._pool.drain(self._timeout + _GRACE_SECONDS)
+                with suppress(StorageError):
+                    while not self._pool.drain(self._deadline.seconds_left()):
+                        pass
                 raise self._failures[0]
             group.jobs_left -= 1
             if not group.jobs_left:
@@ -238,7 +243,9 @@ class JobGroups(Generic[T]):
         if self._failures or self._is_closed:
             return
         try:
-            job()
+            with self._deadline.task():
+                job()
         except BaseException as error:
-            self._failures.append(error)
+            if not self._deadline.has_expired:
+                self._failures.append(error)
         self._ended.put(group)

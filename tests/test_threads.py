@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ckptio import threads
+from ckptio import deadlines, threads
 from ckptio.errors import StorageError
 from ckptio.threads import JobGroups, ThreadPool, in_parallel, start_thread, within
 
@@ -173,7 +173,7 @@ def test_work_that_hangs_is_left_behind(gate, monkeypatch):
 
 def test_the_deadline_counts_from_the_last_task_that_ended(monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(deadlines, "time", SimpleNamespace(monotonic=lambda: clock.now))
     join = threading.Thread.join
     looked = threading.Semaphore(0)
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ckptio
-from ckptio import threads
+from ckptio import deadlines
 from ckptio.backends.s3 import client
 from harness import ranks
 from harness.proxy import TRANSIENT_ERRORS, error
@@ -75,7 +75,7 @@ def test_a_commit_whose_reply_is_lost_counts_once(s3_url, proxy):
 def test_a_save_that_runs_out_of_time_raises_and_commits_nothing(s3_url, proxy, monkeypatch):
     save(s3_url, [1], background=False)
     # The timeout is to end the retries, and not a request that is merely slow.
-    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(deadlines, "time", SimpleNamespace(monotonic=lambda: 0))
     patient = {"config_kwargs": {"connect_timeout": 60, "read_timeout": 60}}
     proxy.inject(error(503, "SlowDown"), method="PUT", where=lambda request: ".data" in request.path)
     with pytest.raises(ckptio.StorageError, match="SlowDown"):
