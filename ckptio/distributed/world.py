@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +13,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from ckptio._compat.c10d import default_store
+from ckptio.distributed.addresses import address_towards, address_towards_store
 from ckptio.distributed.channel import Channel, WaitRules
+from ckptio.distributed.gloo_group import GlooGroup
 from ckptio.distributed.mailbox import store_lost
 from ckptio.distributed.pulse import Pulse
 from ckptio.errors import ConfigError, CoordinationError
@@ -50,6 +53,8 @@ class World:
         self.node_ranks = nodes[self.node]
         """The ranks of this node. The first acts for the node."""
         self.timeout = timeout
+        self.address: str | None = None
+        """Where the other nodes can reach this one, if that is known."""
         self._store = store
         self._server: object = None
         """Keeps a store that this rank hosts alive past `destroy_process_group`."""
@@ -70,10 +75,20 @@ class World:
         """Make every wait of these channels raise, now and later, in this process only. Any thread may call it."""
         self._wait_rules.reason_to_end = reason
 
-    def gloo(self, name: str, members: Sequence[int], timeout: timedelta) -> Any:
-        """A process group that training knows nothing of. Only its members call this, each name once."""
-        store = _under(f"gloo/{name}/{members[0]}", self._store)
-        return dist.ProcessGroupGloo(store, members.index(self.rank), len(members), timeout)
+    def keys(self, name: str) -> Any:
+        """A part of the job's store. Its client is shared, so make no call that waits for a key."""
+        return _under(name, self._store)
+
+    def gloo(
+        self, name: str, members: Sequence[int], timeout: timedelta, cancel: threading.Event | None = None
+    ) -> GlooGroup:
+        """A process group that training knows nothing of. Only its members call this, each name once.
+
+        Setting `cancel` ends the wait for the other members.
+        """
+        store = self.keys(f"gloo/{name}/{digest(str(list(members)).encode())}")
+        place = members.index(self.rank)
+        return GlooGroup(store, place, len(members), timeout=timeout, address=self.address, cancel=cancel)
 
     @classmethod
     def alone(cls, timeout: float) -> "World":
@@ -109,6 +124,13 @@ class World:
 
 class _Superseded(Exception):
     """The job id that this rank answered was left by a killed job."""
+
+
+class _RankLocation(NamedTuple):
+    """What each rank tells rank 0 when they meet."""
+
+    host: str
+    address: str | None
 
 
 class _Rendezvous:
@@ -162,12 +184,21 @@ class _Rendezvous:
         store = _under(job, self._store)
         channel = Channel(store, "meet", self._rank, range(self._size), self._timeout)
         channel.watch = raise_if_superseded
+        address = address_towards_store(self._store)
         with channel.exchange(self._what) as exchange:
-            hosts = exchange.gather(_host(), str)
+            locations = exchange.gather(_RankLocation(_host(), address), _RankLocation)
             if exchange.leads:
                 self._store.set(_JOB_KEY, "")
-            nodes = exchange.broadcast(_ranks_by_host(hosts))
-        return World(store, job, self._rank, nodes, self._timeout)
+            nodes, some_address = exchange.broadcast(
+                (
+                    _ranks_by_host([location.host for location in locations]),
+                    next((location.address for location in locations if location.address), None),
+                )
+            )
+        world = World(store, job, self._rank, nodes, self._timeout)
+        # The store's own node may know it by a name for loopback. It then takes its route to another node.
+        world.address = address or (address_towards(some_address) if some_address else None)
+        return world
 
 
 def _under(prefix: str, store: Any) -> Any:

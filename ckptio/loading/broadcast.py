@@ -7,13 +7,14 @@ from datetime import timedelta
 from functools import lru_cache
 from itertools import chain
 from math import ceil, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from fastcrc import crc32
 from msgspec import msgpack
 from msgspec.structs import replace
 
+from ckptio.distributed.gloo_group import GlooGroup
 from ckptio.distributed.world import World
 from ckptio.format.records import Copy, digest
 from ckptio.format.regions import Region, intersect, slices, split, strides
@@ -192,7 +193,7 @@ def _packets(share: list[TiedItems]) -> list[Batch]:
     return in_batches(slabs, borders={0: range(0, size, _PACKET)}, size=_PACKET)
 
 
-def _broadcast(gloo: Any, ring: BounceRing, packet: Batch, sender: int, *, sends: bool) -> bool:
+def _broadcast(gloo: GlooGroup, ring: BounceRing, packet: Batch, sender: int, *, sends: bool) -> bool:
     """Send or receive one packet, with a checksum. False if it came damaged, and was dropped."""
     buffer = ring.take()
     message = buffer.memory[: packet.size + _CHECKSUM]
@@ -200,7 +201,7 @@ def _broadcast(gloo: Any, ring: BounceRing, packet: Batch, sender: int, *, sends
     if sends:
         ring.gather(packet, buffer)
         checksum[:] = crc32.iscsi(data).to_bytes(_CHECKSUM)
-    gloo.broadcast(as_tensor(message, torch.uint8), sender).wait()
+    gloo.backend.broadcast(as_tensor(message, torch.uint8), sender).wait()
     is_intact = sends or checksum == crc32.iscsi(data).to_bytes(_CHECKSUM)
     if is_intact and not sends:
         ring.scatter(packet, buffer)
