@@ -211,6 +211,11 @@ class PosixBackend(Backend):
             raise StorageError(f"Cannot {verb} {self._path(path)}: {error.strerror or error}.") from error
 
 
+def write_direct(fd: int, data: memoryview) -> None:
+    """Write at a file's position, around the page cache as far as the memory and the file system allow."""
+    _write_chunks(fd, [data], direct=_set_direct(fd, on=True))
+
+
 def _write_chunks(fd: int, chunks: Iterable[memoryview], direct: bool) -> None:
     """Write all the chunks. Direct I/O takes only whole pages, and is turned off at the first that it cannot."""
     for chunk in chunks:
