@@ -1,6 +1,7 @@
 """The parameters that commands share, and opening the run or the checkpoint that they name."""
 
 import os
+from collections.abc import Mapping
 from typing import Annotated
 
 import typer
@@ -38,11 +39,16 @@ def is_yaml(target: str) -> bool:
     return target.lower().endswith((".yaml", ".yml")) and "://" not in target and not os.path.isdir(target)
 
 
-def config_of(target: str) -> Config:
-    """The options in a YAML file, or the default ones with this URL."""
+def config_of(target: str, overrides: Mapping[str, str | None] | None = None) -> Config:
+    """The options in a YAML file, or the default ones with this URL, and `overrides` in their place.
+
+    By default a file's `local_dir` is not read: it often names a variable that is set only inside a job.
+    """
+    if overrides is None:
+        overrides = {"local_dir": None}
     if not is_yaml(target):
-        return Config.of({"url": target})
-    options = read_yaml(target, composer=for_commands)
+        return Config.of({"url": target, **overrides})
+    options = {**read_yaml(target, overrides, for_commands), **overrides}
     try:
         return Config.of(options)
     except ConfigError as error:
