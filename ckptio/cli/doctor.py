@@ -12,10 +12,11 @@ from ckptio.backends.redact import redact_url
 from ckptio.cli.arguments import Json, config_of, is_yaml, run_of
 from ckptio.cli.output import Styled, Text, counted, print_json, print_table, say, working
 from ckptio.config import Config
-from ckptio.errors import StorageError, listed
+from ckptio.errors import ConfigError, StorageError, listed
 from ckptio.log import format_size
 from ckptio.progress import progress
 from ckptio.store.probe import Probe, ProbeResult
+from ckptio.tiers.disk import FolderContents, list_folders
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "freed": "green", "dead": "yellow"}
 _RESCUE_WAIT = 60.0
@@ -30,6 +31,10 @@ def doctor(
     size: Annotated[
         int, typer.Option(min=0, metavar="MB", help="How much to write, to measure the speed.")
     ] = 128,
+    local_dir: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Show the run's snapshots in this folder, not in the YAML file's."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", "-n", help="Show what is dead, and free nothing.")
     ] = False,
@@ -40,13 +45,18 @@ def doctor(
     Given a run, it tests permissions, atomic create and speed in a temporary folder there, and looks at that
     run's agents. Without one it looks at all your agents. A dead job's agent first commits what it can.
     Shared memory that mosaicml-streaming left behind is freed too. Running jobs are never touched.
+    What the run has under local_dir is shown, and never deleted.
 
     Examples:
       ckptio doctor run.yaml
       ckptio doctor s3://bucket/new-run --size 1000
+      ckptio doctor s3://bucket/run --local-dir /scratch/ckptio
       ckptio doctor --dry-run
     """
-    config = None if target is None else config_of(target)
+    overrides = {} if local_dir is None else {"local_dir": local_dir}
+    if overrides and target is None:
+        raise ConfigError("--local-dir needs the RUN whose snapshots it should show.")
+    config = None if target is None else config_of(target, overrides)
     run = None if config is None else run_of(config)
     options = _shown_options(config) if config and target and is_yaml(target) else None
     findings: list[ProbeResult] = []
@@ -56,7 +66,10 @@ def doctor(
     with working("Asking the agents"):
         agents = [_check_agent(address, dry_run) for address in protocol.addresses(run.url if run else None)]
     memory = _check_streaming_memory(dry_run)
-    report = _DoctorReport(run.url if run else None, options, findings, agents, memory)
+    local = None
+    if run and config and config.local_dir:
+        local = _check_local_dir(config.local_dir, run.url, run.timeout)
+    report = _DoctorReport(run.url if run else None, options, findings, agents, local, memory)
     if as_json:
         print_json(report.json())
     else:
@@ -69,17 +82,24 @@ def doctor(
 
 @dataclass
 class _DoctorReport:
-    """All that the command has found. `url` is `None` without a run, and `options` without a YAML file."""
+    """All that the command has found.
+
+    `url` is `None` without a run, `options` without a YAML file, and `local_dir` without that option.
+    """
 
     url: str | None
     options: dict[str, Any] | None
     findings: list[ProbeResult]
     agents: list[dict[str, Any]]
+    local_dir: dict[str, Any] | None
     streaming: list[dict[str, Any]]
 
     @property
     def failed(self) -> list[str]:
-        return [finding.check for finding in self.findings if finding.status == "failed"]
+        checks = [finding.check for finding in self.findings if finding.status == "failed"]
+        if self.local_dir and self.local_dir["problem"]:
+            checks.append("local_dir")
+        return checks
 
     def json(self) -> dict[str, Any]:
         return {
@@ -88,6 +108,7 @@ class _DoctorReport:
             "options": self.options,
             "storage": [asdict(finding) for finding in self.findings],
             "agents": self.agents,
+            "local_dir": self.local_dir,
             "streaming": self.streaming,
         }
 
@@ -104,6 +125,8 @@ class _DoctorReport:
         sections["Agents on this host"] = [
             [_status(agent["status"]), *_agent_cells(agent)] for agent in self.agents
         ]
+        if self.local_dir:
+            sections[f"Snapshots in {self.local_dir['path']}"] = _local_dir_rows(self.local_dir)
         sections["Shared memory of mosaicml-streaming"] = [
             [_status(memory["status"]), f"{memory['prefix']}_*", format_size(memory["size"])]
             for memory in self.streaming
@@ -160,6 +183,44 @@ def _agent_cells(agent: dict[str, Any]) -> list[str]:
         return [f"no answer from {agent['address']}"]
     held = f"holds step {listed(agent['steps'])}" if agent["steps"] and agent["status"] != "freed" else ""
     return [f"pid {agent['pid']}", format_size(agent["memory"]), agent["url"], agent["problem"] or held]
+
+
+def _check_local_dir(local_dir: str, url: str, timeout: float) -> dict[str, Any]:
+    """Describe what the run's jobs have under `local_dir`."""
+    try:
+        folders = list_folders(local_dir, url, timeout, living=True)
+    except StorageError as error:
+        return {"path": local_dir, "problem": str(error), "folders": []}
+    return {"path": local_dir, "problem": None, "folders": [_describe_folder(folder) for folder in folders]}
+
+
+def _describe_folder(folder: FolderContents) -> dict[str, Any]:
+    ranks_by_step: dict[int, set[int]] = {}
+    for part in folder.parts:
+        ranks_by_step.setdefault(part.summary.attempt.step, set()).add(part.summary.rank)
+    return {
+        "status": "running" if folder.is_alive else "dead",
+        "path": str(folder.path),
+        "job": folder.job,
+        "node": folder.node,
+        "size": folder.size,
+        "steps": [{"step": step, "ranks": sorted(ranks)} for step, ranks in sorted(ranks_by_step.items())],
+    }
+
+
+def _local_dir_rows(local_dir: dict[str, Any]) -> list[list[Text]]:
+    if local_dir["problem"]:
+        return [[_status("failed"), local_dir["problem"]]]
+    return [
+        [
+            _status(folder["status"]),
+            f"job {folder['job']}",
+            f"node {folder['node']}",
+            format_size(folder["size"]),
+            "; ".join(f"step {held['step']} of rank {listed(held['ranks'])}" for held in folder["steps"]),
+        ]
+        for folder in local_dir["folders"]
+    ]
 
 
 def _check_streaming_memory(dry_run: bool) -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from ckptio.backends.posix import PosixBackend
 from harness import ranks
 from harness.proxy import Proxy, error
 from tests.cli.runs import files, steps
+from tests.support.parts_on_disk import NEW, OLD, dead_job, open_folder, part
 from tests.support.training import eventually
 
 
@@ -76,6 +77,36 @@ def test_options_are_shown_without_credentials(cli, minio, s3_url, tmp_path):
     assert text.line("save_interval") == "save_interval 0:01:30"
     for output in (text.out, str(doctor(cli, file))):
         assert "endpoint_url" in output and minio.secret not in output and "hunter22" not in output
+
+
+def test_local_dir_is_shown_and_left_as_it_is(cli, tmp_path):
+    url, local = str(tmp_path / "run"), str(tmp_path / "local")
+    (file := tmp_path / "run.yaml").write_text(f"checkpoint:\n  url: {url}\n  local_dir: {local}\n")
+    assert doctor(cli, url)["local_dir"] is None
+    assert doctor(cli, file)["local_dir"] == {"path": local, "problem": None, "folders": []}
+
+    dead = dead_job(local, part(1), part(2), part(2, rank=3), url=url)
+    living = open_folder(local, job=NEW, node=1, url=url)
+    living.write(*part(3))
+    before = files(tmp_path)
+    text = cli("doctor", file, "--size", 0)
+    assert text.line(OLD) == f"dead job {OLD} node 0 227 kB step 10 of rank 0; step 20 of rank 0, 3"
+    assert text.line(NEW) == f"running job {NEW} node 1 75.5 kB step 30 of rank 0"
+    first, _ = doctor(cli, url, "--local-dir", local)["local_dir"]["folders"]
+    assert (first["path"], first["steps"][1]) == (str(dead), {"step": 20, "ranks": [0, 3]})
+    assert files(tmp_path) == before
+
+    dead.parent.chmod(0o755)
+    assert "open to other users" in cli("doctor", file, "--size", 0, code=5).line("failed")
+    assert "needs the RUN" in cli("doctor", "--local-dir", local, code=2).err
+
+
+def test_a_local_dir_that_only_a_job_can_resolve_stops_no_other_command(cli, run, tmp_path):
+    file = tmp_path / "run.yaml"
+    file.write_text(f"checkpoint:\n  url: {run}\n  local_dir: ${{oc.env:SET_ONLY_IN_A_JOB}}\n")
+    assert cli("ls", file, "--json").json == cli("ls", run, "--json").json
+    assert "SET_ONLY_IN_A_JOB" in cli("doctor", file, code=2).err
+    assert doctor(cli, file, "--local-dir", tmp_path)["options"]["local_dir"] == str(tmp_path)
 
 
 def test_only_stale_streaming_memory_is_freed(cli, tmp_path, shared_memory):

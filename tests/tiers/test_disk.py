@@ -2,7 +2,6 @@
 
 import errno
 import os
-import random
 import shutil
 import signal
 import stat
@@ -21,68 +20,16 @@ from msgspec import structs
 from ckptio import threads
 from ckptio.backends.buffers import aligned
 from ckptio.errors import CheckpointError, ConfigError, CorruptError, StorageError
-from ckptio.format.names import Attempt
-from ckptio.format.records import digest
-from ckptio.store.commit import Lineage
 from ckptio.tiers import disk_file, disk_folders
-from ckptio.tiers.disk import NodeFolder, check_local_dir, find_parts, remove_dead_jobs
-from ckptio.tiers.parts import LOCAL_DISK, PartSummary
+from ckptio.tiers.disk import check_local_dir, find_parts, remove_dead_jobs
 from tests.support.manual import ROOT
+from tests.support.parts_on_disk import MB, NEW, OLD, URL, dead_job, found, open_folder, part, read
 
-URL = "s3://bucket/run"
-OLD, NEW = "a" * 12, "b" * 12
 NOBODY = 65534
-MB = 1 << 20
-
-
-def part(number=1, rank=0, size=10_000):
-    """The arguments of `NodeFolder.write`."""
-    record = f"the record of {number} and {rank}".encode()
-    data = aligned(size + 5000)  # A buffer is larger than its stream.
-    data[:size] = random.Random(f"{number} {rank}").randbytes(size)
-    summary = PartSummary(
-        attempt=Attempt(10 * number, OLD, number),
-        rank=rank,
-        node=0,
-        world_size=8,
-        size=size,
-        durable=False,
-        lineage=Lineage(3, (2,)),
-        record_digest=digest(record),
-    )
-    return summary, record, data
-
-
-def read(copy, start=0, stop=None):
-    stop = copy.summary.size if stop is None else stop
-    with copy.open(start, stop) as stream:
-        return bytes(stream.take(stop - start))
-
-
-def found(local, url=URL):
-    """The number and the rank of each part that a restart finds, after checking all of its content."""
-    copies = find_parts(local, url, 60)
-    for copy in copies:
-        summary, record, data = part(copy.summary.attempt.number, copy.summary.rank, copy.summary.size)
-        assert (copy.tier, copy.summary, copy.encoded_record()) == (LOCAL_DISK, summary, record)
-        assert read(copy) == data[: summary.size]
-    return sorted((copy.summary.attempt.number, copy.summary.rank) for copy in copies)
 
 
 def files(folder):
     return sorted(path.name for path in Path(folder).rglob("*") if path.is_file())
-
-
-def open_folder(local, job=OLD, node=0, url=URL, timeout=60):
-    return NodeFolder(local, url, job, node, timeout)
-
-
-def dead_job(local, *parts, **where):
-    folder = open_folder(local, **where)
-    for arguments in parts or [part()]:
-        folder.write(*arguments)
-    folder.unlock()
-    return folder.path
 
 
 @pytest.fixture
@@ -171,7 +118,7 @@ def calling_first(action, write=disk_file.write_direct):
 KILLED_AGENT = """
 import sys, time
 from ckptio.tiers import disk_file
-from tests.tiers.test_disk import MB, open_folder, part
+from tests.support.parts_on_disk import MB, open_folder, part
 
 folder = open_folder(sys.argv[1])
 for number in (1, 2):
@@ -461,7 +408,9 @@ def test_a_folder_that_is_not_private_is_neither_used_nor_cleaned(local, caplog,
 ANOTHER_USER = f"""
 import os, sys
 import pytest
-from tests.tiers.test_disk import *
+from ckptio.errors import ConfigError
+from ckptio.tiers.disk import check_local_dir, remove_dead_jobs
+from tests.support.parts_on_disk import NEW, URL, dead_job, found, part
 
 local, warm_up = sys.argv[1:]
 dead_job(warm_up)  # Imports all, while that is allowed.
