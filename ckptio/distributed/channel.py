@@ -8,74 +8,55 @@ All traffic is a series of exchanges. In each, the leader gathers a value from e
         total = exchange.broadcast(sum(sizes), int)
 
 If the block raises on any member before the broadcast, it raises on all. A block that sends nothing is a barrier.
+
+If a member misses the deadline, the exchange raises `MissedDeadlineError` on all, on the late member when it comes,
+and the next exchange works. The leader may by then have acted on what it gathered.
 """
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypeVar
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import msgpack
 
 from ckptio import errors
-from ckptio.distributed import mailbox
-from ckptio.distributed.mailbox import using_store
-from ckptio.distributed.pulse import Pulse
-from ckptio.errors import CheckpointError, CoordinationError, CorruptError, listed
+from ckptio.distributed.pulse import Pulse, Standstill
+from ckptio.distributed.rounds import Envelope, Rounds
+from ckptio.distributed.store_client import StoreClient
+from ckptio.errors import CheckpointError, CoordinationError, CorruptError, MissedDeadlineError, listed
 from ckptio.format.records import digest
 from ckptio.log import log
 
 T = TypeVar("T")
 
 _WARN_AFTER = 20.0
+_WARN_AGAIN_AFTER = 60.0
+_LEADERS_GRACE = 5.0
+"""Added to the second `timeout` that the leader gets for its own work, so that its error can come first."""
+_EAGER_SECONDS = 0.001
+"""Most waits are shorter than this, and a small job polls through them without a nap."""
+_FLUSH_SECONDS = 5.0
 _ABORT_KEY = "abort"
-_REPLY = "reply"
-_ADVICE = (
-    "Every rank must make the same calls to ckptio with the same steps: look for a call under "
-    "`if rank == 0`, or for a rank that has died or hangs."
-)
-
-
-class _Envelope(Struct, array_like=True):
-    """A member's value or the leader's reply, or the error that came in its place."""
-
-    what: str
-    """The call that the sender is in. Empty in the reply that says that the members are in different calls."""
-    error: tuple[str, str] | None = None
-    body: Raw = Raw(msgpack.encode(None))
-
-    @classmethod
-    def of(cls, what: str, value: object) -> "_Envelope":
-        return cls(what, body=Raw(msgpack.encode(value)))
-
-
-@dataclass
-class WaitRules:
-    """What prolongs or ends the waits of all the channels that share it."""
-
-    pulses: Sequence[Pulse] = ()
-    """A deadline starts anew when any of these has changed."""
-    reason_to_end: str | None = None
-    """Once it is set, every wait raises it."""
 
 
 class Channel:
     """A group of ranks that make the same exchanges in the same order. One thread at a time may use it.
 
-    The first member leads. Waiting polls the store: a blocking call would hold the client that training
-    shares, and could not notice that a rank has left.
+    The first member leads. Waiting polls the store: a blocking call would hold the client that other threads
+    share, and could not notice that a rank has left. A deadline starts anew when any of `pulses` changes.
     """
 
     def __init__(
         self,
-        store: Any,
+        client: StoreClient,
         name: str,
         rank: int,
         members: Sequence[int],
         timeout: float,
-        rules: WaitRules | None = None,
+        pulses: Sequence[Pulse] = (),
     ) -> None:
         self.rank = rank
         self.members = members
@@ -83,16 +64,11 @@ class Channel:
         self.leads = rank == members[0]
         self.watch: Callable[[], None] = self.raise_if_aborted
         """Called now and then during a wait, to end it by raising."""
-        self._store = store
-        self._name = name
-        self._rules = rules or WaitRules()
+        self._client = client
+        self._pulses = pulses
+        self._rounds = Rounds(client.store, name, rank, members)
         self._broken: CoordinationError | None = None
-        """Once the members are out of step, every exchange raises this."""
-        self._round = 0
-        """The number of the exchange in progress, or of the last one."""
-        self._answered_round = 0
-        self._own_keys: list[str] = []
-        self._reply_keys: list[str] = []
+        """Once the members are out of step, or one has left, every exchange raises this."""
 
     def exchange(self, what: str) -> "Exchange":
         """The next exchange, for a `with` block. `what` names the call that all members should be in."""
@@ -110,27 +86,27 @@ class Channel:
             return exchange.broadcast(answer() if self.leads else None, as_type)
 
     def flush(self) -> None:
-        """Give the others a moment to fetch the last reply: the leader's exit may take the store along."""
-        if not self.leads or self._answered_round != self._round:
-            return
-        deadline = time.monotonic() + 5
-        with suppress(RuntimeError):
-            for rank in self.members[1:]:
-                while self._store.check([self._key(rank)]) and time.monotonic() < deadline:
-                    time.sleep(0.001)
+        """Before an exit: give the others a moment to fetch the last reply, since the store may go with the leader."""
+        if self.leads and len(self.members) > 1:
+            deadline = time.monotonic() + _FLUSH_SECONDS
+            while time.monotonic() < deadline and self._client.ask_briefly(self._rounds.is_answer_unread):
+                time.sleep(0.001)
+        self._client.drain()
 
     def abort(self, reason: str) -> None:
-        """End every wait of every channel of this job, on all ranks. Any thread may call it."""
-        if self._store is not None:
-            with suppress(RuntimeError):
-                self._store.compare_set(_ABORT_KEY, "", reason)
+        """End every wait of every channel of this job, on all ranks, since one has left. Any thread may call it."""
+        store = self._client.store
+        if store is not None:
+            self._client.ask_briefly(lambda: store.compare_set(_ABORT_KEY, "", reason))
 
     def abort_reason(self) -> str | None:
         """What a rank has given to `abort`, if any has. Any thread may call it."""
-        if self._store is None:
-            return None
-        with using_store("a look at the other ranks"):
-            return str(self._store.get(_ABORT_KEY).decode()) if self._store.check([_ABORT_KEY]) else None
+        store = self._client.store
+
+        def read() -> str | None:
+            return str(store.get(_ABORT_KEY).decode()) if store.check([_ABORT_KEY]) else None
+
+        return None if store is None else self._ask("a look at the other ranks", read)
 
     def raise_if_aborted(self) -> None:
         if reason := self.abort_reason():
@@ -139,14 +115,10 @@ class Channel:
     def request_exchange(self) -> None:
         """Ask for the next exchange, on a channel whose members poll `is_exchange_requested`."""
         if len(self.members) > 1:
-            with using_store("a request to save"):
-                self._store.set(f"{self._name}/request", str(self._round + 1))
+            self._ask("a request to save", self._rounds.request_next)
 
     def is_exchange_requested(self) -> bool:
-        if len(self.members) == 1:
-            return False
-        with using_store("maybe_save"):
-            return int(self._store.add(f"{self._name}/request", 0)) > self._round
+        return len(self.members) > 1 and self._ask("maybe_save", self._rounds.is_next_requested)
 
     # The steps of an exchange, in their order. They are for `Exchange` alone.
 
@@ -154,97 +126,102 @@ class Channel:
         if self._broken:
             raise CoordinationError(str(self._broken))
 
-    def send(self, envelope: _Envelope) -> None:
-        self._round += 1
-        with self._breaking_on_error(envelope.what):
-            self._own_keys = mailbox.put(self._store, self._key(self.rank), msgpack.encode(envelope))
+    def send(self, envelope: Envelope) -> None:
+        """Enter the next round. If that fails, so does the wait that follows."""
+        self._client.post(partial(self._rounds.begin, envelope))
 
-    def receive_all(self, what: str) -> list[_Envelope]:
-        """On the leader: what each member has sent."""
-        with self._breaking_on_error(what):
-            return self._receive(what, [self._key(rank) for rank in self.members])
+    def receive_all(self, sent: Envelope) -> list[Envelope] | Envelope:
+        """On the leader: what each member has sent, or the reply if the round has been given up."""
+        return self._receive(sent, self._rounds.collect)
 
-    def conclude(self, what: str, reply: _Envelope | None) -> _Envelope:
-        """The leader sends `reply`. The others give none, and wait for it."""
-        with self._breaking_on_error(what):
-            if reply is None:
-                (reply,) = self._receive(what, [self._key(_REPLY)])
-            else:
-                # Everyone has come to this exchange, so everyone has read the last one's reply.
-                self._delete(self._reply_keys)
-                self._reply_keys = mailbox.put(self._store, self._key(_REPLY), msgpack.encode(reply))
-                self._answered_round = self._round
-            self._delete(self._own_keys)  # This tells `flush` that the reply has arrived.
+    def answer(self, what: str, reply: Envelope) -> Envelope:
+        """On the leader: send the reply. If a member has given up meanwhile, returns that member's in its place."""
+        with self._breaking_on_error():
+            return self._end_round(self._ask(what, partial(self._rounds.settle, reply)))
+
+    def receive_reply(self, sent: Envelope) -> Envelope:
+        """On the other members."""
+        return self._end_round(self._receive(sent, self._rounds.reply))
+
+    def _end_round(self, reply: Envelope) -> Envelope:
+        self._client.post(self._rounds.clean_up)
         if reply.error:
             self.flush()
             if not reply.what:
                 self._broken = CoordinationError(reply.error[1])
         return reply
 
-    def _receive(self, what: str, keys: list[str]) -> list[_Envelope]:
-        self._wait(what, keys)
-        return [msgpack.decode(message, type=_Envelope) for message in mailbox.get(self._store, keys)]
+    def _receive(self, sent: Envelope, poll: Callable[[], T | None]) -> T | Envelope:
+        with self._breaking_on_error():
+            while True:
+                received = self._wait(sent.what, poll)
+                if not (isinstance(received, Envelope) and received.gives_up and received.what != sent.what):
+                    return received
+                # The others gave up on a call that this member never made. That had no effect on any of them, and
+                # their next call may be this one.
+                self.send(sent)
 
-    def _wait(self, what: str, keys: list[str]) -> None:
-        """Poll until all `keys` are there. Meanwhile watch for an abort, warn, and in the end give up."""
-        started = last_watched = time.monotonic()
-        warn_after = min(_WARN_AFTER, self.timeout / 2)
-        give_up_after = self.timeout
+    def _wait(self, what: str, poll: Callable[[], T | None]) -> T | Envelope:
+        """Poll until something comes. Meanwhile watch for an abort, warn, and in the end give the round up."""
+        started = last_watched = last_looked = time.monotonic()
+        standstill = Standstill(self._pulses)
+        warn_at = started
         longest_nap = max(0.01, len(self.members) / 20_000)
-        last_progress = started
-        counts: list[int] | None = None
-        while not self._store.check(keys):
-            if self._rules.reason_to_end is not None:
-                raise CoordinationError(self._rules.reason_to_end)
+        while (received := self._ask(what, poll)) is None:
+            if self._client.reason_to_end is not None:
+                raise CoordinationError(self._client.reason_to_end)
             now = time.monotonic()
             if now - last_watched > 10 * longest_nap:
                 last_watched = now
                 try:
                     self.watch()
                 except CoordinationError:
-                    if not self._store.check(keys):  # Whoever left may have answered first.
+                    if (received := self._ask(what, poll)) is None:  # Whoever left may have answered first.
                         raise
-                earlier, counts = counts, [pulse.count() for pulse in self._rules.pulses]
-                if earlier is not None and counts != earlier:
-                    last_progress = now
-            waited = now - last_progress
-            if waited > warn_after:
-                warn_after = waited + 60
-                if absent := self._absent():
-                    log.warning(
-                        "Rank %d has waited %.0f s in %s for %s.", self.rank, waited, what, _ranks(absent)
-                    )
-            if waited > give_up_after:
-                absent = self._absent()
-                if absent or give_up_after > self.timeout:
-                    raise self._give_up(what, absent)
-                give_up_after = waited + self.timeout + 5  # All are here, and the leader is at work.
-            time.sleep(min(max((now - started) / 10, 0.0001), longest_nap))
+                    break
+            if now - last_looked > min(200 * longest_nap, self.timeout / 20):
+                last_looked = now
+                seconds = standstill.seconds()
+                if seconds > min(_WARN_AFTER, self.timeout / 2) and now > warn_at:
+                    warn_at = now + _WARN_AGAIN_AFTER
+                    self._warn(what, waited=now - started)
+                if reply := self._give_up_if_due(what, seconds):
+                    return reply
+            if now - started > _EAGER_SECONDS or self._rounds.is_large:
+                time.sleep(min(max((now - started) / 10, 0.0001), longest_nap))
+        return received
 
-    def _absent(self) -> list[int]:
-        # In a large job only the leader looks at everyone; its abort then tells the others.
-        members = self.members if self.leads or len(self.members) <= 64 else self.members[:1]
-        return [rank for rank in members if not self._store.check([self._key(rank)])]
+    def _warn(self, what: str, waited: float) -> None:
+        if absent := self._ask(what, self._rounds.absent):
+            log.warning("Rank %d has waited %.0f s in %s for %s.", self.rank, waited, what, _ranks(absent))
 
-    def _give_up(self, what: str, absent: list[int]) -> CoordinationError:
-        problem = f"{_ranks(absent)} did not reach" if absent else f"rank {self.members[0]} did not finish"
-        error = CoordinationError(f"{problem.capitalize()} {what} within {self.timeout:g} s. {_ADVICE}")
-        self._store.delete_key(self._key(self.rank))
-        self.abort(str(error))
-        return error
+    def _give_up_if_due(self, what: str, seconds_without_progress: float) -> Envelope | None:
+        """Returns the round's reply, which is the leader's if that has come first."""
+        if seconds_without_progress <= self.timeout:
+            return None
+        if absent := self._ask(what, self._rounds.absent):
+            problem = (
+                f"{_ranks(absent).capitalize()} did not reach {what} within {self.timeout:g} s. A rank that is late "
+                "may be slow, hung or dead: look at its log. Or it does not make this call, which every rank must: "
+                "look for `if rank == 0`."
+            )
+        elif not self.leads and seconds_without_progress > 2 * self.timeout + _LEADERS_GRACE:
+            problem = (
+                f"Rank {self.members[0]} did not finish {what} within {self.timeout:g} s. It or its storage may be "
+                "slow, hung or dead: look at its log."
+            )
+        else:
+            return None
+        reply = Envelope(what, errors.describe(MissedDeadlineError(problem)), gives_up=True)
+        return self._ask(what, partial(self._rounds.settle, reply))
 
-    def _key(self, sender: int | str) -> str:
-        return f"{self._name}/{self._round}/{sender}"
-
-    def _delete(self, keys: list[str]) -> None:
-        for key in keys:
-            self._store.delete_key(key)
+    def _ask(self, what: str, calls: Callable[[], T]) -> T:
+        return self._client.ask(what, calls, self.timeout)
 
     @contextmanager
-    def _breaking_on_error(self, what: str) -> Iterator[None]:
+    def _breaking_on_error(self) -> Iterator[None]:
         try:
-            with using_store(what):
-                yield
+            yield
         except CoordinationError as error:
             self._broken = error
             raise
@@ -269,7 +246,7 @@ class Exchange:
         self._channel = channel
         self._what = what
         self._is_alone = len(channel.members) == 1
-        self._has_sent = False
+        self._sent: Envelope | None = None
         self._is_over = self._is_alone
 
     def __enter__(self) -> Self:
@@ -280,7 +257,7 @@ class Exchange:
         """Send `value`. The leader gets all members' values in their order, and the others an empty list."""
         if self._is_alone:
             return [value]
-        envelopes = self._send(_Envelope.of(self._what, value))
+        envelopes = self._send(Envelope.of(self._what, value))
         decoder = msgpack.Decoder(as_type)
         return [decoder.decode(envelope.body) for envelope in envelopes]
 
@@ -295,7 +272,7 @@ class Exchange:
             sender_of.setdefault(its_digest, rank)
         senders = self.broadcast(list(sender_of.values()))
 
-        self._has_sent = self._is_over = False  # The values take a second round.
+        self._sent, self._is_over = None, False  # The values take a second round.
         sent = self.gather(encoded if self._channel.rank in senders else b"", bytes)
         position_of = {its_digest: position for position, its_digest in enumerate(sender_of)}
         return DistinctValues(
@@ -307,7 +284,7 @@ class Exchange:
         """After `gather`: all members get the leader's `reply`. What the others pass is ignored."""
         if self._is_alone:
             return reply  # type: ignore[return-value]
-        envelope = self._conclude(_Envelope.of(self._what, reply) if self.leads else None)
+        envelope = self._conclude(Envelope.of(self._what, reply) if self.leads else None)
         decoded: T = msgpack.decode(envelope.body, type=as_type)
         return decoded
 
@@ -316,25 +293,32 @@ class Exchange:
     ) -> None:
         if self._is_over or not isinstance(error, Exception | None):  # An interrupt waits for nobody.
             return
-        envelope = _Envelope(self._what, errors.describe(error) if error else None)
-        if not self._has_sent:
+        envelope = Envelope(self._what, errors.describe(error) if error else None)
+        if self._sent is None:
             self._send(envelope, own_error=error)
         self._conclude(envelope if self.leads else None, own_error=error)
 
-    def _send(self, envelope: _Envelope, own_error: Exception | None = None) -> list[_Envelope]:
+    def _send(self, envelope: Envelope, own_error: Exception | None = None) -> list[Envelope]:
         """On the leader, returns what all have sent, unless that ends the exchange with an error."""
-        self._is_over = True  # If the channel fails now, leaving the block has nothing more to do.
+        self._sent = envelope
         self._channel.send(envelope)
-        envelopes = self._channel.receive_all(self._what) if self.leads else []
-        self._has_sent, self._is_over = True, False
-        if refusal := _refusal(dict(zip(self._channel.members, envelopes, strict=False))):
+        if not self.leads:
+            return []
+        self._is_over = True  # If the wait fails, leaving the block has nothing more to do.
+        received = self._channel.receive_all(envelope)
+        self._is_over = False
+        if isinstance(received, Envelope):
+            self._conclude(received, own_error)  # Some member has given up, so this raises.
+            return []
+        if refusal := _refusal(dict(zip(self._channel.members, received, strict=True))):
             self._conclude(refusal, own_error)
-        return envelopes
+        return received
 
-    def _conclude(self, reply: _Envelope | None, own_error: Exception | None = None) -> _Envelope:
-        """End the exchange, and raise if the reply is an error."""
+    def _conclude(self, reply: Envelope | None, own_error: Exception | None = None) -> Envelope:
+        """End the exchange, and raise if it ends with an error. Only the leader gives a `reply`."""
+        assert self._sent is not None
         self._is_over = True
-        reply = self._channel.conclude(self._what, reply)
+        reply = self._channel.answer(self._what, reply) if reply else self._channel.receive_reply(self._sent)
         if own_error is not None and not (reply.error and isinstance(own_error, CheckpointError)):
             raise own_error  # The user's own exception keeps its class on the rank that raised it.
         if reply.error:
@@ -342,16 +326,18 @@ class Exchange:
         return reply
 
 
-def _refusal(envelopes: dict[int, _Envelope]) -> _Envelope | None:
+def _refusal(envelopes: dict[int, Envelope]) -> Envelope | None:
     """The leader's reply if the members are in different calls, or if any has failed."""
     ranks_in: dict[str, list[int]] = {}
     for rank, envelope in envelopes.items():
         ranks_in.setdefault(envelope.what, []).append(rank)
     if len(ranks_in) > 1:
         calls = "; ".join(f"{_ranks(ranks)} reached {call}" for call, ranks in ranks_in.items())
-        return _Envelope(
-            "", errors.describe(CoordinationError(f"The ranks are out of step: {calls}. {_ADVICE}"))
+        problem = (
+            f"The ranks are out of step: {calls}. Every rank must make the same calls to ckptio with the same "
+            "steps: look for a call under `if rank == 0`."
         )
+        return Envelope("", errors.describe(CoordinationError(problem)))
 
     failures = {rank: envelope.error for rank, envelope in envelopes.items() if envelope.error}
     if not failures:
@@ -362,7 +348,7 @@ def _refusal(envelopes: dict[int, _Envelope]) -> _Envelope | None:
     if len(ranks) < len(envelopes) and not message.startswith("On rank"):
         message = f"On {_ranks(ranks)}: {message}"
     (what,) = ranks_in
-    return _Envelope(what, (class_name, message))
+    return Envelope(what, (class_name, message))
 
 
 def _ranks(ranks: Sequence[int]) -> str:

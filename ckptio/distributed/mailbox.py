@@ -1,17 +1,27 @@
 """Messages of any size, under keys of a c10d store."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
-
-from ckptio.errors import CoordinationError
 
 _VALUE_LIMIT = 4 << 20  # TCPStore drops a connection that sends a value over 8 MB.
 _COUNT_BYTES = 4
 
 
 def put(store: Any, key: str, message: bytes) -> list[str]:
-    """Store a message, and return all the keys that it took.
+    """Store a message, and return all the keys that it took."""
+    head, part_keys = _put_further_parts(store, key, message)
+    store.set(key, head)
+    return [*part_keys, key]
+
+
+def put_if_absent(store: Any, key: str, message: bytes) -> tuple[bool, list[str]]:
+    """`put`, unless `key` holds a message already. Returns whether it now holds this one, and the keys."""
+    head, part_keys = _put_further_parts(store, key, message)
+    return store.compare_set(key, "", head) == head, [*part_keys, key]
+
+
+def _put_further_parts(store: Any, key: str, message: bytes) -> tuple[bytes, list[str]]:
+    """Store all parts but the first. Returns the value for `key`, and the keys of those parts.
 
     `key` holds the number of further parts, and the first part. It is set last, so that a reader who sees it
     finds the message whole.
@@ -20,8 +30,7 @@ def put(store: Any, key: str, message: bytes) -> list[str]:
     keys = _keys_of_parts(key, len(rest))
     for part_key, part in zip(keys, rest, strict=True):
         store.set(part_key, part)
-    store.set(key, len(rest).to_bytes(_COUNT_BYTES) + first)
-    return [*keys, key]
+    return len(rest).to_bytes(_COUNT_BYTES) + first, keys
 
 
 def get(store: Any, keys: Sequence[str]) -> list[bytes]:
@@ -36,19 +45,3 @@ def get(store: Any, keys: Sequence[str]) -> list[bytes]:
 
 def _keys_of_parts(key: str, count: int) -> list[str]:
     return [f"{key}/{number}" for number in range(count)]
-
-
-@contextmanager
-def using_store(what: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise store_lost(what, error) from error
-
-
-def store_lost(what: str, error: Exception) -> CoordinationError:
-    reason = str(error).splitlines()[0] if str(error) else type(error).__name__
-    return CoordinationError(
-        f"Lost the store of torch.distributed during {what}. Rank 0 or its launcher, which hosts it, has "
-        f"probably died ({reason})."
-    )

@@ -18,7 +18,7 @@ from msgspec import Struct, msgpack
 from ckptio import errors
 from ckptio.distributed.exit_guard import guarded_from_exit, raise_if_exiting
 from ckptio.distributed.link import Link, LinkError
-from ckptio.distributed.mailbox import store_lost
+from ckptio.distributed.store_client import store_lost
 from ckptio.distributed.world import World
 from ckptio.threads import start_thread
 

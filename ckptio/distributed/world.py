@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,11 +14,11 @@ import torch.distributed as dist
 
 from ckptio._compat.c10d import default_store
 from ckptio.distributed.addresses import address_towards, address_towards_store
-from ckptio.distributed.channel import Channel, WaitRules
+from ckptio.distributed.channel import Channel
 from ckptio.distributed.gloo_group import GlooGroup
-from ckptio.distributed.mailbox import store_lost
 from ckptio.distributed.pulse import Pulse
-from ckptio.errors import ConfigError, CoordinationError
+from ckptio.distributed.store_client import StoreClient, store_lost
+from ckptio.errors import ConfigError, CoordinationError, MissedDeadlineError
 from ckptio.format.records import digest
 from ckptio.log import log
 
@@ -58,22 +58,22 @@ class World:
         self._store = store
         self._server: object = None
         """Keeps a store that this rank hosts alive past `destroy_process_group`."""
-        self.storage_pulse = Pulse(store, "storage", self.size, timeout)
+        self._client = StoreClient(store)
+        self.storage_pulse = Pulse(self._client, "storage", self.size, timeout)
         """Changes while any rank's bytes flow to or from the storage."""
-        self.replica_pulse = Pulse(store, "replica", self.size, timeout)
+        self.replica_pulse = Pulse(self._client, "replica", self.size, timeout)
         """Changes while any rank's bytes flow to or from another node or a local disk."""
-        self._wait_rules = WaitRules(pulses=[self.storage_pulse, self.replica_pulse])
         self.main = self.channel("main")
         """The training thread's channel. Every other thread that talks to ranks has its own."""
 
     def channel(self, name: str, members: Sequence[int] | None = None) -> Channel:
         """A channel among `members`, or among all ranks. Each name is for one channel."""
-        members = members or range(self.size)
-        return Channel(self._store, name, self.rank, members, self.timeout, self._wait_rules)
+        pulses = [self.storage_pulse, self.replica_pulse]
+        return Channel(self._client, name, self.rank, members or range(self.size), self.timeout, pulses)
 
     def end_waits(self, reason: str) -> None:
         """Make every wait of these channels raise, now and later, in this process only. Any thread may call it."""
-        self._wait_rules.reason_to_end = reason
+        self._client.reason_to_end = reason
 
     def keys(self, name: str) -> Any:
         """A part of the job's store. Its client is shared, so make no call that waits for a key."""
@@ -137,7 +137,7 @@ class _Rendezvous:
     """Rank 0 posts a fresh job id, and all meet under it.
 
     torchrun keeps one store across restarts, so a rank may first find a killed job's id. Rank 0 withdraws
-    an id before it replies, so a stale id never has a reply, and the rank moves on when the id changes.
+    an id before it replies, so a meeting under a stale id never succeeds, and the rank moves on when the id changes.
     """
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float, what: str) -> None:
@@ -150,8 +150,25 @@ class _Rendezvous:
     def run(self) -> World:
         while True:
             job = self._post_job_id() if self._rank == 0 else self._await_job_id()
-            with suppress(_Superseded):
+            started = time.monotonic()
+            try:
                 return self._meet(job)
+            except _Superseded:
+                pass
+            except MissedDeadlineError:
+                # It may be an earlier job that gave up under this id.
+                if self._rank == 0 or not self._is_superseded_by(started + self._timeout, job):
+                    raise
+
+    def _is_superseded(self, job: str) -> bool:
+        return self._posted_job_id() not in (job, "")
+
+    def _is_superseded_by(self, deadline: float, job: str) -> bool:
+        while time.monotonic() < deadline:
+            if self._is_superseded(job):
+                return True
+            time.sleep(0.1)
+        return False
 
     def _post_job_id(self) -> str:
         job = _new_job_id()
@@ -178,14 +195,15 @@ class _Rendezvous:
 
     def _meet(self, job: str) -> World:
         def raise_if_superseded() -> None:
-            if self._posted_job_id() not in (job, ""):
+            if self._is_superseded(job):
                 raise _Superseded
 
         store = _under(job, self._store)
-        channel = Channel(store, "meet", self._rank, range(self._size), self._timeout)
+        client = StoreClient(store)
+        channel = Channel(client, "meet", self._rank, range(self._size), self._timeout)
         channel.watch = raise_if_superseded
         address = address_towards_store(self._store)
-        with channel.exchange(self._what) as exchange:
+        with closing(client), channel.exchange(self._what) as exchange:
             locations = exchange.gather(_RankLocation(_host(), address), _RankLocation)
             if exchange.leads:
                 self._store.set(_JOB_KEY, "")

@@ -10,7 +10,8 @@ from torch.distributed import HashStore
 
 from ckptio.distributed import mailbox
 from ckptio.distributed.channel import Channel
-from ckptio.errors import CheckpointError, CoordinationError, CorruptError, StorageError
+from ckptio.distributed.store_client import StoreClient
+from ckptio.errors import CheckpointError, CoordinationError, CorruptError, MissedDeadlineError, StorageError
 
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
@@ -20,10 +21,13 @@ def on_members(members, work, *, store=None, timeout=60, absent=()):
     store = HashStore() if store is None else store
 
     def member(rank):
+        client = StoreClient(store)
         try:
-            return work(Channel(store, "test", rank, members, timeout))
+            return work(Channel(client, "test", rank, members, timeout))
         except BaseException as error:
             return error
+        finally:
+            client.drain()
 
     with ThreadPoolExecutor(len(members)) as threads:
         return list(threads.map(member, [rank for rank in members if rank not in absent]))
@@ -165,12 +169,12 @@ def test_members_in_different_calls_are_told_so_and_never_talk_again():
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_deadline_names_who_is_absent(absent):
     (error,) = on_members([0, 2], lambda channel: channel.barrier("save(1)"), timeout=0.05, absent=[absent])
-    assert type(error) is CoordinationError and f"Rank {absent} did not reach save(1)" in str(error)
+    assert type(error) is MissedDeadlineError and f"Rank {absent} did not reach save(1)" in str(error)
 
 
 def test_an_abort_ends_the_waits_of_other_channels():
     store = HashStore()
-    Channel(store, "other", 2, range(3), 60).abort("Rank 2 has stopped.")
+    Channel(StoreClient(store), "other", 2, range(3), 60).abort("Rank 2 has stopped.")
     outcomes = on_members(range(3), lambda channel: channel.barrier("save(1)"), store=store, absent=[2])
     assert [(type(error), str(error)) for error in outcomes] == [
         (CoordinationError, "Rank 2 has stopped.")
@@ -188,6 +192,9 @@ def test_an_interrupt_waits_for_nobody():
 def test_a_lost_store_is_named():
     class Dead:
         def set(self, key, value):
+            raise RuntimeError("Connection reset\nby peer")
+
+        def check(self, keys):
             raise RuntimeError("Connection reset\nby peer")
 
     (error,) = on_members(range(2), lambda channel: channel.barrier("save(1)"), store=Dead(), absent=[0])

@@ -38,19 +38,20 @@ def _only_one_saves(url, who):
         error = str(caught.value)
     total = torch.tensor([rank() + 1])
     dist.all_reduce(total)
-    with pytest.raises(ckptio.CoordinationError):
-        checkpointer.close()
+    checkpointer._world.main.timeout = 60
+    checkpointer.save(2)
+    checkpointer.close()
     return total.item(), error, messages
 
 
 @pytest.mark.parametrize(("who", "absent"), [(0, "anks 1, 2"), (1, "anks 0, 2")])
-def test_a_save_on_one_rank_warns_and_then_names_the_absent(url, who, absent):
+def test_a_save_on_one_rank_warns_and_names_the_absent_and_the_next_save_works(url, who, absent):
     results = run(3, _only_one_saves, url, who)
     assert [total for total, _, _ in results] == [6, 6, 6]
     _, error, messages = results[who]
     assert absent in error and "save(1)" in error and "if rank == 0" in error
     assert absent in messages[0]
-    assert not list(url.glob("step-*"))
+    assert not list(url.glob("step-00000001*")) and steps(url) == [2]
 
 
 def _different_steps(url):

@@ -1,5 +1,6 @@
 """What prolongs and ends a wait, with threads for ranks and torch's in-memory store."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 from torch.distributed import HashStore
 
 from ckptio.distributed.world import World
-from ckptio.errors import CoordinationError
+from ckptio.errors import CoordinationError, MissedDeadlineError
 
 
 def worlds(size, timeout, store=None):
@@ -53,7 +54,7 @@ def test_a_lost_store_fails_a_count_but_no_beat():
 
 
 @pytest.mark.parametrize(("slow", "pulse"), [(0, "storage_pulse"), (1, "replica_pulse")])
-def test_a_rank_whose_work_moves_on_is_waited_for(slow, pulse, caplog):
+def test_a_rank_whose_work_moves_on_is_waited_for(slow, pulse):
     def work(world):
         with world.main.exchange("save(1)") as exchange:
             until = time.monotonic() + 1.5
@@ -64,6 +65,23 @@ def test_a_rank_whose_work_moves_on_is_waited_for(slow, pulse, caplog):
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(work, worlds(2, timeout=1))) == [2, 2]
+
+
+def test_the_deadline_holds_once_the_beats_have_stopped():
+    first, second = worlds(2, timeout=0.1)
+    second.storage_pulse.beat()
+    with pytest.raises(MissedDeadlineError, match="Rank 1 did not reach"):
+        first.main.barrier("save(1)")
+
+
+def test_a_flush_sends_the_last_beat_and_leaves_no_thread():
+    first, second = worlds(2, timeout=60)
+    before = set(threading.enumerate())
+    first.storage_pulse.beat()
+    first.storage_pulse.beat()
+    first.main.flush()
+    assert set(threading.enumerate()) <= before
+    assert second.storage_pulse.count() == 2
 
 
 def test_ending_the_waits_is_local_and_holds_for_every_channel():
