@@ -21,7 +21,8 @@ from pathlib import Path
 
 from backends.nfs import guest
 from backends.nfs.guest import MOUNTS, SERVER
-from backends.nfs.packages import Unavailable, unpacked
+from backends.nfs.packages import unpacked
+from harness.tools import Unavailable
 
 __all__ = ["MOUNTS", "Machine", "Unavailable", "nfs_rig", "together"]
 

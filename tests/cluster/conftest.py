@@ -1,0 +1,22 @@
+import pytest
+
+from harness.cluster import Cluster
+from harness.tools import Unavailable
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A cluster with no nodes yet. pytest shows what they have printed if the test fails."""
+    try:
+        cluster = Cluster(tmp_path / "cluster")
+    except Unavailable as reason:
+        pytest.skip(f"No cluster: {reason}")
+    with cluster:
+        yield cluster
+    for log in cluster.logs:
+        print(f"----- {log.name}\n{log.read_text(errors='replace')}")
+
+
+@pytest.fixture
+def nodes(cluster):
+    return [cluster.add_node() for _ in range(3)]
