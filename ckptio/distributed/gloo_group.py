@@ -123,7 +123,9 @@ def _ends_of(descriptor: int) -> list[bytes]:
                 flow_label = bytes(4 if wrapper.family == socket.AF_INET6 else 0)
                 for get_end in (wrapper.getsockname, wrapper.getpeername):
                     host, port, *_ = get_end()
-                    ends.append(port.to_bytes(2) + flow_label + socket.inet_pton(wrapper.family, host))
+                    packed_host = socket.inet_pton(wrapper.family, host)
+                    if port and any(packed_host):  # Zeros would match the padding of any address.
+                        ends.append(port.to_bytes(2) + flow_label + packed_host)
         finally:
             wrapper.detach()
     return ends

@@ -36,7 +36,7 @@ LARGEST_MESSAGE = 256 << 20
 
 _SMALLEST_PACKET = 64 << 10
 _LARGEST_PACKET = 32 << 20
-_PACKETS_PER_PATIENCE = 40
+_PACKETS_PER_PATIENCE = 20
 """A packet should take this small a part of the patience, so that the link outlasts a sudden drop in speed."""
 _PACKETS_AHEAD = 2
 _LONGEST_WAIT = 1e9
@@ -92,6 +92,7 @@ class Link:
         """Why the link is closed."""
         self._in_use = threading.Lock()
         self._packet_size = _SMALLEST_PACKET
+        self._clock = time.monotonic()
         self._awaited_frames: dict[int, _AwaitedFrame] = {}
         self._awaited_packets: deque[_AwaitedPacket] = deque()
         self._sent_packets: deque[tuple[_Work, _Work]] = deque(maxlen=_PACKETS_AHEAD)
@@ -170,8 +171,9 @@ class Link:
         self._sent_packets.clear()
 
     def _receive(self, address: int, length: int, progress: Callable[[], None]) -> None:
+        if self._restart_clock() > self._patience:
+            self._packet_size = _SMALLEST_PACKET  # The network may have changed since.
         asked = 0
-        last_arrival = time.monotonic()
         while asked < length or self._awaited_packets:
             while asked < length and len(self._awaited_packets) < _PACKETS_AHEAD:
                 size = min(self._packet_size, length - asked)
@@ -181,11 +183,14 @@ class Link:
                 self._awaited_packets.append(_AwaitedPacket(size, marker, (packet, request)))
                 asked += size
             self._wait(self._awaited_packets[0].marker)
-            now = time.monotonic()
-            self._adapt_packet_size(self._awaited_packets.popleft().size, seconds=now - last_arrival)
-            last_arrival = now
+            self._adapt_packet_size(self._awaited_packets.popleft().size, seconds=self._restart_clock())
             progress()
         self._wait(self._post_frame(_REQUEST.pack(length, length, length), _REQUEST_TAG))
+
+    def _restart_clock(self) -> float:
+        """The seconds since the last call."""
+        previous, self._clock = self._clock, time.monotonic()
+        return self._clock - previous
 
     def _adapt_packet_size(self, size: int, seconds: float) -> None:
         """Large packets take the GIL from training less often. Small ones show that a slow link still moves."""
@@ -283,6 +288,7 @@ def _address_of(memory: memoryview | bytes | bytearray) -> int:
 
 def _tensor_at(address: int, size: int) -> torch.Tensor:
     """A tensor that does not hold its memory: it may be read-only, and its owner may unmap it right after a call."""
+    # One length for all, since ctypes makes a class for each.
     return torch.frombuffer(
         (ctypes.c_char * _LARGEST_PACKET).from_address(address), dtype=torch.uint8, count=size
     )
@@ -307,7 +313,7 @@ _open_links: set[Link] = set()
 
 def _close_all() -> None:
     for link in list(_open_links):
-        link.close()
+        link._close("the process is exiting")
 
 
 def _abandon_all() -> None:

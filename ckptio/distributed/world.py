@@ -54,7 +54,7 @@ class World:
         """The ranks of this node. The first acts for the node."""
         self.timeout = timeout
         self.address: str | None = None
-        """Where the other nodes can reach this one, if that is known."""
+        """Where the other ranks can reach this one, if that is known."""
         self._store = store
         self._server: object = None
         """Keeps a store that this rank hosts alive past `destroy_process_group`."""
@@ -214,8 +214,12 @@ class _Rendezvous:
                 )
             )
         world = World(store, job, self._rank, nodes, self._timeout)
-        # The store's own node may know it by a name for loopback. It then takes its route to another node.
-        world.address = address or (address_towards(some_address) if some_address else None)
+        if len(nodes) == 1:
+            world.address = "127.0.0.1"
+        elif address:
+            world.address = address
+        elif some_address:  # The store's own node may know it by a name for loopback.
+            world.address = address_towards(some_address)
         return world
 
 
