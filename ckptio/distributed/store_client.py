@@ -5,7 +5,6 @@ client's lock against all other threads. Nothing interrupts it. So one thread ma
 for that thread.
 """
 
-import atexit
 import threading
 import time
 from collections.abc import Callable
@@ -13,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
-from weakref import WeakSet
 
+from ckptio.distributed.exit_guard import guarded_from_exit
 from ckptio.errors import CoordinationError
 from ckptio.threads import start_thread
 
@@ -36,7 +35,8 @@ class _StoreRequest:
 
     def run(self) -> None:
         try:
-            self.outcome.put((self.calls(), None))
+            with guarded_from_exit():
+                self.outcome.put((self.calls(), None))
         except Exception as error:
             self.outcome.put((None, error))
 
@@ -54,13 +54,11 @@ class StoreClient:
         """Once it is set, this process is leaving, and its waits raise this."""
         self._silent_seconds = 0.0
         """How long a caller has waited in vain for the request in progress. The next one does not start from 0."""
-        self._is_closed = False
         self._changed = threading.Condition(threading.Lock())
         """Guards the next three attributes."""
         self._requests: list[_StoreRequest] = []
         self._thread: threading.Thread | None = None
         self._is_draining = False
-        _clients.add(self)
 
     def ask(self, what: str, calls: Callable[[], T], timeout: float) -> T:
         """The result of `calls()`. Raises `CoordinationError` if the store is lost, or silent beyond `timeout`."""
@@ -86,14 +84,7 @@ class StoreClient:
             self._changed.notify()
         thread.join(max(_SECONDS_WHEN_LEAVING - self._silent_seconds, 0))
 
-    def close(self) -> None:
-        """`drain`, and take no more requests."""
-        self._is_closed = True
-        self.drain()
-
     def _ask(self, what: str, calls: Callable[[], T], patience: float) -> T:
-        if self._is_closed:
-            raise CoordinationError(f"The process is exiting during {what}.")
         request = _StoreRequest(calls, due=time.monotonic())
         self._submit(request)
         result, error = self._await_outcome(what, request, patience)
@@ -120,8 +111,6 @@ class StoreClient:
                 raise store_lost(what, TimeoutError(f"no answer for {waited:.0f} s"))
 
     def _submit(self, request: _StoreRequest) -> None:
-        if self._is_closed:
-            return
         try:
             with self._changed:
                 if self._thread is None:
@@ -161,16 +150,3 @@ def store_lost(what: str, error: Exception) -> CoordinationError:
         f"Lost the store of torch.distributed during {what}. Rank 0 or its launcher, which hosts it, has "
         f"probably died ({reason})."
     )
-
-
-_clients: WeakSet[StoreClient] = WeakSet()
-
-
-@atexit.register
-def _close_clients() -> None:
-    """A thread that returns from torch's C++ while Python shuts down aborts the process, whatever its exit status.
-
-    This handler is older than that of any checkpointer, so it runs after their last saves.
-    """
-    for client in list(_clients):
-        client.close()

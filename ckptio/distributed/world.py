@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -203,7 +203,8 @@ class _Rendezvous:
         channel = Channel(client, "meet", self._rank, range(self._size), self._timeout)
         channel.watch = raise_if_superseded
         address = address_towards_store(self._store)
-        with closing(client), channel.exchange(self._what) as exchange:
+        with ExitStack() as afterwards, channel.exchange(self._what) as exchange:
+            afterwards.callback(client.drain)
             locations = exchange.gather(_RankLocation(_host(), address), _RankLocation)
             if exchange.leads:
                 self._store.set(_JOB_KEY, "")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.distributed import HashStore
+from torch.distributed import FileStore, HashStore
 
 from ckptio.distributed import mailbox
 from ckptio.distributed.channel import Channel
@@ -203,6 +203,14 @@ def test_a_lost_store_is_named():
         and "during save(1)" in str(error)
         and "Connection reset" in str(error)
     )
+
+
+def test_a_store_in_a_file_serves_too(tmp_path):
+    def work(channel):
+        channel.request_exchange()
+        return total(channel, 1), total(channel, 2)
+
+    assert on_members(range(2), work, store=FileStore(str(tmp_path / "store"))) == [(2, 4)] * 2
 
 
 def test_the_store_does_not_grow_with_the_exchanges():

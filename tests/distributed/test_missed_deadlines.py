@@ -200,7 +200,15 @@ def _with_random_delays(seed, rounds):
             time.sleep(seconds)
             os.kill(pids[world.rank + 1], signal.SIGCONT)
 
-    outcomes = []
+    def count_keys():
+        assert total(channel, 1) == world.size
+        channel.flush()
+        dist.barrier()
+        keys = dist.distributed_c10d._get_default_store().num_keys()
+        dist.barrier()
+        return keys
+
+    outcomes, keys_before = [], count_keys()
     channel.timeout = IMPATIENT
     for number in range(rounds):
         value = str(number) * (500 if number % 3 else 1)
@@ -214,12 +222,7 @@ def _with_random_delays(seed, rounds):
             outcomes.append(str(error))
     dist.barrier()
     channel.timeout = PATIENT
-    size = total(channel, 1)
-    channel.flush()
-    dist.barrier()
-    keys = dist.distributed_c10d._get_default_store().num_keys()
-    dist.barrier()
-    return outcomes, size, keys
+    return outcomes, count_keys() - keys_before
 
 
 @pytest.mark.parametrize(
@@ -228,11 +231,10 @@ def _with_random_delays(seed, rounds):
 def test_under_random_delays_and_stops_all_ranks_see_the_same_outcomes(seed, rounds):
     first, *others = run(3, _with_random_delays, seed, rounds)
     assert others == [first] * 2
-    outcomes, size, keys = first
+    outcomes, new_keys = first
     kinds = Counter(outcome if isinstance(outcome, bool) else "missed" for outcome in outcomes)
-    assert kinds["missed"] and not kinds[False] and size == 3
-    _, _, keys_without_rounds = run(3, _with_random_delays, seed, 0)[0]
-    assert keys <= keys_without_rounds + 2  # The two pulses.
+    assert kinds["missed"] and not kinds[False]
+    assert new_keys <= 2  # The two pulses.
 
 
 def _stopped_once(url, victim, call):
@@ -277,19 +279,26 @@ def _late_in_the_commit(url, late):
         committer = checkpointer._job.committer
         owner, name = (checkpointer._job.blocking_path, "write") if late else (committer, "_write_commit")
         original = getattr(owner, name)
+        store = dist.distributed_c10d._get_default_store()
 
         def held_up(*args):
             setattr(owner, name, original)
+            store.set("held up", "")
             dist.barrier()
             return original(*args)
+
+        def lose_patience():
+            if store.check(["held up"]):
+                committer._channel.timeout = IMPATIENT
 
         if rank() == late:
             setattr(owner, name, held_up)
         else:
-            committer._channel.timeout = 0.5
+            committer._channel.watch = lose_patience
         with pytest.raises(MissedDeadlineError) as raised:
             checkpointer.save(1)
         committer._channel.timeout = PATIENT
+        store.delete_key("held up")
         if rank() != late:
             dist.barrier()
         checkpointer.save(2)
