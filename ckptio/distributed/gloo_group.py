@@ -4,16 +4,20 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 import torch.distributed as dist
 
 from ckptio._compat.gloo import new_gloo_backend
-from ckptio.distributed.exit_guard import raise_if_exiting
+from ckptio.distributed.exit_guard import guarded_from_exit, raise_if_exiting
+from ckptio.threads import start_thread
 
 _FINISHED_KEY = "finished"
 _ABSENT = b"absent"
@@ -34,18 +38,34 @@ class GlooGroup:
         address: str | None,
         cancel: threading.Event | None,
     ) -> None:
-        """Meet the other members under keys of `store`, which are deleted afterwards."""
-        self._meeting = _MeetingStore(store, timeout.total_seconds(), cancel or threading.Event())
+        """Meet the other members under keys of `store`, which are deleted afterwards.
+
+        That runs on another thread, which this one can give up on: gloo tries an unreachable member for five times
+        the timeout, and a call to a store whose host has vanished blocks for minutes.
+        """
+        connected: Future[Any] = Future()
+        self._meeting = _MeetingStore(store, size)
         _groups.add(self)
+        connect = partial(new_gloo_backend, self._meeting, rank, size, timeout, address)
+        start_thread("ckptio-connect", partial(_connect, connect, self._meeting, connected))
         try:
-            self.backend = new_gloo_backend(self._meeting, rank, size, timeout, address)
-            """torch's `ProcessGroupGloo`. Its threads and sockets go with the last reference to it."""
-            is_last = store.add(_FINISHED_KEY, 1) == size
-        except RuntimeError:
-            self._meeting.delete_keys()
-            raise
-        if is_last:
-            self._meeting.delete_keys()
+            self._wait_for(connected, timeout.total_seconds(), cancel)
+        finally:
+            self._meeting.is_abandoned = connected.cancel()  # False if it is done.
+        self.backend = connected.result()
+        """torch's `ProcessGroupGloo`. Its threads and sockets go with the last reference to it."""
+
+    def _wait_for(self, connected: Future[Any], seconds: float, cancel: threading.Event | None) -> None:
+        deadline = time.monotonic() + seconds
+        while not futures.wait([connected], _LONGEST_NAP).done:
+            raise_if_exiting()
+            if cancel is not None and cancel.is_set():
+                raise RuntimeError("the attempt was cancelled")
+            if time.monotonic() < deadline:
+                continue
+            if self._meeting.awaits_a_member:
+                raise RuntimeError(f"the other side did not come within {seconds:g} s")
+            raise RuntimeError(f"no connection came about within {seconds:g} s")
 
     def listens_on(self, address: bytes) -> bool:
         """Whether some member listens on this address, given as the port and the host of a `sockaddr`."""
@@ -55,45 +75,63 @@ class GlooGroup:
 class _MeetingStore(_Store):  # type: ignore[misc]
     """What gloo gets as its store. It waits by polling, since a blocking call would hold the shared client."""
 
-    def __init__(self, store: Any, timeout: float, cancel: threading.Event) -> None:
+    def __init__(self, store: Any, size: int) -> None:
         super().__init__()
         self.values: dict[str, bytes] = {}
         """What this member has written and read: the addresses of all."""
+        self.awaits_a_member = False
+        self.is_abandoned = False
         self._store = store
-        self._seconds = timeout
-        self._cancel = cancel
-        self._started = time.monotonic()
+        self._size = size
 
     def set(self, key: str, value: Any) -> None:
         self.values[key] = bytes(value)
         self._store.set(key, value)
 
     def get(self, key: str) -> bytes:
-        while key not in self.values:
-            # A read that does not block: for a key that is not there, the answer is the expected value.
-            value = self._store.compare_set(key, _ABSENT, "")
-            if value and value != _ABSENT:
-                self.values[key] = value
-            else:
-                self._nap()
+        self.wait([key])
         return self.values[key]
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        started = time.monotonic()
         for key in keys:
-            self.get(key)
+            while key not in self.values and not self._fetch(key):
+                raise_if_exiting()
+                if self.is_abandoned:
+                    raise RuntimeError("the attempt was abandoned")
+                time.sleep(min(max((time.monotonic() - started) / 10, 0.0005), _LONGEST_NAP))
 
-    def delete_keys(self) -> None:
+    def leave(self, *, is_connected: bool) -> None:
+        """Delete the keys once no member needs them: when all are connected, or one has failed."""
         with suppress(RuntimeError):
-            for key in [*self.values, _FINISHED_KEY]:
-                self._store.delete_key(key)
+            if not is_connected or self._store.add(_FINISHED_KEY, 1) == self._size:
+                for key in [*self.values, _FINISHED_KEY]:
+                    self._store.delete_key(key)
 
-    def _nap(self) -> None:
-        raise_if_exiting()
-        waited = time.monotonic() - self._started
-        if waited > self._seconds:
-            raise RuntimeError(f"the other side did not come within {self._seconds:g} s")
-        if self._cancel.wait(min(max(waited / 10, 0.0005), _LONGEST_NAP)):
-            raise RuntimeError("the attempt was cancelled")
+    def _fetch(self, key: str) -> bool:
+        # A read that does not block: for a key that is not there, the answer is the expected value.
+        value = self._store.compare_set(key, _ABSENT, "")
+        self.awaits_a_member = value in (_ABSENT, b"")
+        if not self.awaits_a_member:
+            self.values[key] = value
+        return not self.awaits_a_member
+
+
+def _connect(new_backend: Callable[[], Any], meeting: _MeetingStore, connected: Future[Any]) -> None:
+    """Give `connected` the backend or the failure. If the caller has given up, the backend is dropped."""
+    try:
+        with guarded_from_exit():
+            backend = None
+            try:
+                backend = new_backend()
+            finally:
+                meeting.leave(is_connected=backend is not None)
+            with suppress(InvalidStateError):
+                connected.set_result(backend)
+            del backend
+    except Exception as error:
+        with suppress(InvalidStateError):
+            connected.set_exception(RuntimeError(str(error)))
 
 
 _groups: WeakSet[GlooGroup] = WeakSet()

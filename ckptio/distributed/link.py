@@ -13,6 +13,7 @@ the receiver waits for the empty marker that follows it, and the sender for the 
 
 import ctypes
 import os
+import re
 import struct
 import threading
 import time
@@ -114,7 +115,10 @@ class Link:
                 return cls(group, world.rank, peer, patience)
         except RuntimeError as error:
             reason = _reason(error)
-        raise LinkError(f"Rank {world.rank} could not connect to rank {peer}: {reason}.")
+        raise LinkError(
+            f"Rank {world.rank} could not connect to rank {peer}: {reason}. If that rank is running, set "
+            "GLOO_SOCKET_IFNAME to a network interface over which the nodes reach each other."
+        )
 
     def send(self, data: memoryview | bytes, progress: Callable[[], None] = _ignore) -> None:
         """Send `data` to the peer's `receive`, and wait until it has arrived. Each packet calls `progress`."""
@@ -299,13 +303,11 @@ def _timeout(seconds: float) -> timedelta:
 
 
 def _reason(error: BaseException) -> str:
-    """gloo's message in a few words. It begins with a place in gloo's source, and ends with general advice."""
+    """gloo's message in a few words. Left out are places in gloo's source, and its general advice."""
     text = str(error).partition("\n")[0] or type(error).__name__
     if "Timed out waiting" in text:
         return "nothing came in time"
-    if text.startswith("["):
-        text = text.partition("] ")[2]
-    return text.partition(". ")[0].rstrip(".")
+    return re.sub(r"\[\S*/\S*\] ", "", text).partition(". ")[0].rstrip(".")
 
 
 _open_links: set[Link] = set()

@@ -18,7 +18,6 @@ from msgspec import Struct, msgpack
 from ckptio import errors
 from ckptio.distributed.exit_guard import guarded_from_exit, raise_if_exiting
 from ckptio.distributed.link import Link, LinkError
-from ckptio.distributed.store_client import store_lost
 from ckptio.distributed.world import World
 from ckptio.threads import start_thread
 
@@ -126,11 +125,7 @@ class RemoteReads:
         if holder == self._world.rank or not 0 <= holder < self._world.size:
             raise ValueError(f"Rank {self._world.rank} of {self._world.size} cannot read from rank {holder}.")
         link_name = f"{self._world.rank}-{next(self._link_numbers)}"
-        try:
-            with guarded_from_exit():
-                self._world.keys(self._name).append(str(holder), f"{link_name} ")
-        except RuntimeError as error:
-            raise LinkError(str(store_lost(f"a read from rank {holder}", error))) from None
+        self._world.post_to_store(lambda: self._world.keys(self._name).append(str(holder), f"{link_name} "))
         return self._open_link(link_name, holder)
 
     def _give_back(self, link: Link) -> None:

@@ -4,7 +4,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -78,6 +78,10 @@ class World:
     def keys(self, name: str) -> Any:
         """A part of the job's store. Its client is shared, so make no call that waits for a key."""
         return _under(name, self._store)
+
+    def post_to_store(self, calls: Callable[[], object]) -> None:
+        """Have another thread make calls to the store, which may be silent. Their failure is ignored."""
+        self._client.post(calls)
 
     def gloo(
         self, name: str, members: Sequence[int], timeout: timedelta, cancel: threading.Event | None = None

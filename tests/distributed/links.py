@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 
 import psutil
 import torch
@@ -20,6 +21,7 @@ def join():
 
 
 def resources_at_start(world):
+    world.main.flush()
     dist.all_reduce(torch.zeros(1))  # Training's own group may connect only now.
     before = resources(world)
     dist.barrier()
@@ -56,4 +58,6 @@ def resources(world):
         store = store.underlying_store
     listed = store.list_keys() if hasattr(store, "list_keys") else []  # Newer versions of torch have it.
     keys = [key for key in listed if "/gloo/" in key or "/reads/" in key]
-    return process.num_threads(), process.num_fds(), keys
+    # The thread of the store's client comes and goes.
+    passing = sum(thread.name == "ckptio-store" for thread in threading.enumerate())
+    return process.num_threads() - passing, process.num_fds(), keys
