@@ -1,8 +1,10 @@
 """A link carries any bytes beside training, and ends cleanly whatever happens to its peer."""
 
+import itertools
 import math
 import mmap
 import os
+import random
 import signal
 import socket
 import threading
@@ -289,3 +291,33 @@ def _forks(folder):
 
 def test_a_forked_child_neither_disturbs_a_link_nor_keeps_it_open(tmp_path):
     assert outcomes(2, _forks, tmp_path) == [True, Died(-signal.SIGKILL)]
+
+
+def _closed_at_random_moments(rounds):
+    world = join()
+    before = resources_at_start(world)
+    data, choose = some_bytes(3 << 20), random.Random(0)
+    for number in range(rounds):
+        link = link_pair(world, str(number))
+        closer = threading.Timer(choose.uniform(0, 0.02), link.close)
+        if world.rank in choose.choice([[0], [1], [0, 1]]):
+            closer.start()
+        with pytest.raises(LinkError) as caught:
+            for turn in itertools.count():
+                _exchange(link, turn % 2 == world.rank, data[: 3 << (turn * 7 + number) % 21])
+        assert "in time" not in str(caught.value)
+    eventually(lambda: resources(world) == before)
+
+
+@pytest.mark.parametrize("rounds", [20, pytest.param(600, marks=pytest.mark.slow)])
+def test_a_close_at_any_moment_ends_both_sides(rounds):
+    run(2, _closed_at_random_moments, rounds)
+
+
+def _without_gloos_options():
+    del dist.ProcessGroupGloo._Options
+    _all_sizes()
+
+
+def test_a_link_works_with_a_torch_that_hides_gloos_options():
+    run(2, _without_gloos_options)
