@@ -62,7 +62,7 @@ class Exchange(BaseHTTPRequestHandler):
     def handle(self):
         self._upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream, timeout=120)
         self._upstream_used = 0.0
-        self._fitted_to = None  # The throttle for which the socket's buffer has been made small.
+        self._fitted_to = self.server.writes  # The throttle that the socket's buffer is right for.
         with contextlib.closing(self._upstream), contextlib.suppress(OSError, http.client.HTTPException):
             try:
                 super().handle()
@@ -92,7 +92,7 @@ class Exchange(BaseHTTPRequestHandler):
     def _fit_buffer(self):
         """Keep the kernel from acknowledging many bytes that a throttled link would not have carried yet."""
         writes = self.server.writes
-        if self._fitted_to is not writes and (writes.rate or self._fitted_to):
+        if self._fitted_to.rate != writes.rate:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * writes.block)
             self._fitted_to = writes
 
@@ -318,7 +318,10 @@ class Proxy(ThreadingHTTPServer):
 
     def throttle(self, writes=None, reads=None):
         """Limit the bodies of requests and of responses to so many bytes per second, over all connections."""
+        had_limit = self.writes.rate
         self.writes, self.reads = Throttle(writes), Throttle(reads)
+        if writes or had_limit:  # A new connection's first bytes come before its handler can set this.
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * self.writes.block)
         # Loopback's segments have 64 KiB, so a slow upload would be acknowledged only every few seconds.
         is_slow = self.writes.block < 64 << 10
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _ETHERNET_SEGMENT if is_slow else 0)
