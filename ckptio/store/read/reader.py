@@ -20,7 +20,7 @@ from ckptio.format.records import BLOCK, File, piece_digest
 from ckptio.log import log
 from ckptio.store.read.checkpoint import Checkpoint, RankData
 from ckptio.store.run import reading_twice
-from ckptio.threads import in_parallel
+from ckptio.threads import in_parallel, note_progress
 
 Range = tuple[int, int, memoryview]
 """A rank, an offset in its files, and the memory to fill from there."""
@@ -308,6 +308,7 @@ class CheckpointReader:
                 raise self._damage(task, block, "is cut short")
             if crc != task.file.crcs[task.number_in_file(block)]:
                 raise self._damage(task, block, "fails its checksum")
+            note_progress()
         if self._progress:
             self._progress(edges[task.first + len(task.blocks)] - edges[task.first])
 
