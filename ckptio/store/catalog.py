@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from ckptio.errors import CorruptError, NotFoundError, listed
+from ckptio.errors import CorruptError, NotFoundError, PrunedError, listed
 from ckptio.format.records import Commit
 from ckptio.log import log
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
@@ -149,6 +149,17 @@ def candidates(run: Run, sequences: list[int], step: int | None = None) -> Itera
             " No usable checkpoint is from before that." if step is None else "",
         )
         yield commit
+    if step is None and sequences:
+        _raise_if_overtaken(run, sequences[-1])
+
+
+def _raise_if_overtaken(run: Run, newest_listed: int) -> None:
+    """Raise if a newer commit has taken the place of the one that was the newest when the run was listed."""
+    sequences = run.sequences()
+    if newest_listed not in sequences and max(sequences, default=0) > newest_listed:
+        raise PrunedError(
+            f"The checkpoints of {run.url} were replaced by newer ones while they were being read."
+        )
 
 
 def _newest_first(run: Run, sequences: list[int], step: int | None) -> Iterator[Commit | CorruptError]:
