@@ -1,8 +1,8 @@
 """The parameters that commands share, and opening the run or the checkpoint that they name."""
 
 import os
-from collections.abc import Mapping
-from typing import Annotated
+from collections.abc import Callable, Mapping
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -14,8 +14,11 @@ from ckptio.format.names import JOBS
 from ckptio.format.records import Commit
 from ckptio.store.catalog import find, nothing_at
 from ckptio.store.inventory import Inventory
+from ckptio.store.newest import retrying_if_pruned
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.run import Run
+
+T = TypeVar("T")
 
 Target = Annotated[
     str, typer.Argument(metavar="RUN", help="The run's path or URL, or its YAML file.", show_default=False)
@@ -67,6 +70,11 @@ def open_checkpoint(target: str, step: int | None) -> Checkpoint:
     """The newest checkpoint, or the newest of `step`."""
     run = open_run(target)
     return Checkpoint(run, find(run, step))
+
+
+def with_checkpoint(run: Run, step: int | None, read: Callable[[Checkpoint], T]) -> T:
+    """Call `read` on the checkpoint of `step`, or on the newest: again on a newer one, if retention overtakes it."""
+    return retrying_if_pruned(lambda: read(Checkpoint(run, find(run, step))), is_newest=step is None)
 
 
 def inventory_of(run: Run) -> Inventory:

@@ -9,14 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from ckptio.backends.locations import same_server
-from ckptio.cli.arguments import Json, Step, Target, config_of, run_of
+from ckptio.cli.arguments import Json, Step, Target, config_of, run_of, with_checkpoint
 from ckptio.cli.output import Styled, counted, print_json, say
 from ckptio.config import Config
 from ckptio.convert.exports.export import ExportResult
 from ckptio.convert.exports.export import export as export_checkpoint
 from ckptio.errors import ConfigError, NotFoundError, listed
 from ckptio.log import format_size
-from ckptio.store.catalog import find
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.run import Run
 
@@ -84,20 +83,22 @@ def export(
     """
     started = time.monotonic()
     config = config_of(target)
-    run = run_of(config)
-    checkpoint = Checkpoint(run, find(run, step))
-    result = export_checkpoint(
-        checkpoint,
-        destination,
-        format.value if format else None,
-        key=key,
-        rank=rank,
-        shard_size=_parse_shard_size(shard_size),
-        untie=untie,
-        overwrite=overwrite,
-        storage_options=_options_for(destination, config),
-    )
-    _report_export(result, checkpoint.commit.step, time.monotonic() - started, as_json)
+
+    def export_one(checkpoint: Checkpoint) -> None:
+        result = export_checkpoint(
+            checkpoint,
+            destination,
+            format.value if format else None,
+            key=key,
+            rank=rank,
+            shard_size=_parse_shard_size(shard_size),
+            untie=untie,
+            overwrite=overwrite,
+            storage_options=_options_for(destination, config),
+        )
+        _report_export(result, checkpoint.commit.step, time.monotonic() - started, as_json)
+
+    with_checkpoint(run_of(config), step, export_one)
 
 
 def _report_export(result: ExportResult, step: int, elapsed: float, as_json: bool) -> None:

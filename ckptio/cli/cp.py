@@ -11,16 +11,18 @@ import typer
 
 from ckptio.cli.arguments import Json, Newest, Steps, choose_commits, config_of, inventory_of, run_of
 from ckptio.cli.output import Styled, counted, print_json, say
-from ckptio.errors import AlreadyExistsError, ConfigError, CorruptError, NotFoundError
+from ckptio.errors import AlreadyExistsError, ConfigError, CorruptError, NotFoundError, PrunedError
 from ckptio.format.records import Commit
 from ckptio.log import format_size
 from ckptio.progress import progress
 from ckptio.retention.policy import current_branch
 from ckptio.store.copy import Copier, refuse_other_run
 from ckptio.store.inventory import Inventory
+from ckptio.store.newest import retrying_if_pruned
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.run import Run
 
+_DELETED = "it was deleted during the copy"
 _STYLES = {
     "copied": "green",
     "repaired": "green",
@@ -60,6 +62,22 @@ def cp(
     target = run_of(target_config)
     if source_config.storage_options == target_config.storage_options and origin.url == target.url:
         raise ConfigError(f"The source and the destination are both {origin.url}.")
+    copy = partial(
+        _copy, origin, target, steps, newest=newest, repair=repair, same_run=same_run, as_json=as_json
+    )
+    retrying_if_pruned(copy, is_newest=not steps)
+
+
+def _copy(
+    origin: Run,
+    target: Run,
+    steps: list[int] | None,
+    *,
+    newest: bool,
+    repair: bool,
+    same_run: bool,
+    as_json: bool,
+) -> None:
     in_origin = inventory_of(origin)
     commits, damaged = choose_commits(origin, in_origin, steps, newest)
     in_target = Inventory.of(target)
@@ -78,6 +96,8 @@ def cp(
         outcomes.append(outcome)
         if not as_json:
             _print_outcome(outcome)
+    if all(outcome.reason == _DELETED for outcome in outcomes):
+        raise PrunedError(f"The checkpoints of {origin.url} were all deleted while they were being copied.")
     _summarize(origin, target, outcomes, time.monotonic() - started, as_json)
 
 
@@ -152,7 +172,7 @@ class _RunCopier:
         except NotFoundError:
             if self._chosen:
                 raise
-            return outcome("skipped", reason="it was deleted during the copy")
+            return outcome("skipped", reason=_DELETED)
         self._disowned.update(commit.abandoned)
         if not is_there:
             return outcome("copied", sent, kept)

@@ -1,6 +1,7 @@
 """`ckptio diff`."""
 
 from collections import Counter
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +14,7 @@ from ckptio.errors import ConfigError, NotFoundError
 from ckptio.format.records import Commit
 from ckptio.log import log
 from ckptio.store.catalog import candidates, nothing_at
+from ckptio.store.newest import retrying_if_pruned
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.run import Run
 
@@ -45,8 +47,15 @@ def diff(
       ckptio diff runs/a runs/b --key model        the newest of two runs
       ckptio diff runs/a runs/b -s 500             step 500 of both
     """
-    before, after = _open(target, other, steps or [])
-    key = key.rstrip("/")
+    steps = steps or []
+    compare = partial(_diff, target, other, steps, key=key.rstrip("/"), exit_code=exit_code, as_json=as_json)
+    retrying_if_pruned(compare, is_newest=len(steps) < (2 if other is None else 1))
+
+
+def _diff(
+    target: str, other: str | None, steps: list[int], *, key: str, exit_code: bool, as_json: bool
+) -> None:
+    before, after = _open(target, other, steps)
     tensors = compare_tensors(before, after, key)
     values = compare_values(before, after, key)
     differences = tensors.differences + values.differences

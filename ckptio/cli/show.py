@@ -2,12 +2,13 @@
 
 from dataclasses import asdict
 from difflib import get_close_matches
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from ckptio.cli import contents
-from ckptio.cli.arguments import Json, Step, Target, open_checkpoint
+from ckptio.cli.arguments import Json, Step, Target, open_run, with_checkpoint
 from ckptio.cli.contents import OPAQUE, Variant, is_under
 from ckptio.cli.ls import commit_json
 from ckptio.cli.output import Styled, Text, counted, local_time, print_json, print_table, say
@@ -50,8 +51,11 @@ def show(
       ckptio show run.yaml model/head.weight --step 500
       ckptio show s3://bucket/run optimizer --stats
     """
-    checkpoint = open_checkpoint(target, step)
-    name = name.rstrip("/")
+    show_one = partial(_show, name=name.rstrip("/"), depth=depth, stats=stats, as_json=as_json)
+    with_checkpoint(open_run(target), step, show_one)
+
+
+def _show(checkpoint: Checkpoint, *, name: str, depth: int | None, stats: bool, as_json: bool) -> None:
     tensors, values = _select(checkpoint, name)
     figures = _measure(checkpoint, tensors) if stats or name in tensors else {}
     if as_json:

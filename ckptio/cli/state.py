@@ -1,10 +1,11 @@
 """`ckptio state`."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
-from ckptio.cli.arguments import Json, Step, Target, open_checkpoint
+from ckptio.cli.arguments import Json, Step, Target, open_run, with_checkpoint
 from ckptio.cli.contents import LOADERS, kind_of, positions, rank_ranges
 from ckptio.cli.output import Styled, counted, print_json, print_table, say
 from ckptio.format.position import LoaderProgress
@@ -29,7 +30,10 @@ def state(target: Target, step: Step = None, as_json: Json = False) -> None:
       ckptio state run.yaml
       ckptio state s3://bucket/run --step 500 --json
     """
-    checkpoint = open_checkpoint(target, step)
+    with_checkpoint(open_run(target), step, partial(_show_state, as_json=as_json))
+
+
+def _show_state(checkpoint: Checkpoint, *, as_json: bool) -> None:
     loaders: list[tuple[str, LoaderProgress]] = []
     others: list[_OtherEntry] = []
     for name in checkpoint.paths:

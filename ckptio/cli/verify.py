@@ -1,17 +1,19 @@
 """`ckptio verify`."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from ckptio.cli.arguments import Json, Newest, Steps, Target, choose_commits, inventory_of, open_run
 from ckptio.cli.contents import describe_ranks
 from ckptio.cli.output import Styled, counted, print_json, say
-from ckptio.errors import CorruptError, NotFoundError, listed
+from ckptio.errors import CorruptError, NotFoundError, PrunedError, listed
 from ckptio.format import names
 from ckptio.format.records import Commit
 from ckptio.log import format_size, log
 from ckptio.progress import progress
 from ckptio.store.inventory import Inventory
+from ckptio.store.newest import retrying_if_pruned
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.read.verify import Problem, Verifier
 from ckptio.store.run import Run
@@ -29,7 +31,11 @@ def verify(target: Target, steps: Steps = None, newest: Newest = False, as_json:
       ckptio verify run.yaml
       ckptio verify s3://bucket/run --newest
     """
-    run = open_run(target)
+    check = partial(_verify, open_run(target), steps, newest=newest, as_json=as_json)
+    retrying_if_pruned(check, is_newest=not steps)
+
+
+def _verify(run: Run, steps: list[int] | None, *, newest: bool, as_json: bool) -> None:
     inventory = inventory_of(run)
     commits, damaged = choose_commits(run, inventory, steps, newest)
     by_sequence = {commit.sequence: commit for commit in commits}
@@ -57,7 +63,7 @@ def verify(target: Target, steps: Steps = None, newest: Newest = False, as_json:
 def _summarize(run: Run, results: list[dict[str, Any]], verifier: Verifier, as_json: bool) -> None:
     """Print the last line or the JSON, and raise if anything is damaged."""
     if not results:
-        raise NotFoundError(f"The checkpoints of {run.url} were all deleted while they were being checked.")
+        raise PrunedError(f"The checkpoints of {run.url} were all deleted while they were being checked.")
     bad = sum(not result["ok"] for result in results)
     if as_json:
         print_json({"url": run.url, "ok": not bad, "bytes": verifier.bytes, "checkpoints": results})

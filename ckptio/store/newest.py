@@ -12,9 +12,12 @@ _MOST_READS = 5
 """A reader that is overtaken this often is slower than the job, and would never finish."""
 
 
-def retrying_if_pruned(read: Callable[[], T]) -> T:
-    """Call `read`, and again if its checkpoint is deleted under it. Each call must choose its checkpoint anew."""
-    for _ in range(_MOST_READS - 1):
+def retrying_if_pruned(read: Callable[[], T], *, is_newest: bool = True) -> T:
+    """Call `read`, and again if its checkpoint is deleted under it. Each call must choose its checkpoint anew.
+
+    Without `is_newest` the user has named a step, for which no other checkpoint can stand in.
+    """
+    for _ in range(_MOST_READS - 1 if is_newest else 0):
         try:
             return read()
         except PrunedError:

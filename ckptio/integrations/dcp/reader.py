@@ -33,6 +33,7 @@ from ckptio.listeners import Listeners, log_load
 from ckptio.loading.restorer import Restorer
 from ckptio.state.load_context import LoadContext
 from ckptio.store.catalog import candidates, nothing_at
+from ckptio.store.newest import retrying_if_pruned
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.tensors.decoding import TorchDecoder
 from ckptio.tensors.flatten import python_gc_paused
@@ -148,6 +149,9 @@ class Reader(RunStorage, StorageReader):
         super().__init__(url, step, options, known=tuple(ReaderOptions.__annotations__))
 
     def read_metadata(self) -> Metadata:
+        return retrying_if_pruned(self._read_metadata, is_newest=self.step is None)
+
+    def _read_metadata(self) -> Metadata:
         _, run = self._open()
         first_damage = None
         for candidate in candidates(run, run.sequences(), self.step):
