@@ -6,14 +6,14 @@ of the thread that waits for it, of the thread that waits for that one, and so o
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from ckptio.errors import StorageError
 
 
-class LeftBehind(BaseException):
+class WorkerLeftBehind(BaseException):
     """Unwinds a worker that nobody waits for any more. Like a cancellation, it passes every handler of errors."""
 
 
@@ -37,7 +37,7 @@ def note_progress() -> None:
     for deadline in expired:
         deadline.was_answered = True
     if expired:
-        raise LeftBehind
+        raise WorkerLeftBehind
     for deadline in audience.deadlines:
         deadline.hear_progress()
     for callback in audience.callbacks:
@@ -53,6 +53,11 @@ def on_progress(callback: Callable[[], object]) -> Iterator[None]:
     audience = _audience.get()
     with _heard_by(audience._replace(callbacks=(*audience.callbacks, callback))):
         yield
+
+
+def not_as_progress() -> AbstractContextManager[None]:
+    """Keep the work in the block from counting as progress, since it only repeats what a failed try has done."""
+    return _heard_by(_NOBODY)
 
 
 @contextmanager
@@ -131,7 +136,7 @@ class Deadline:
         try:
             # After the token is in place: a task either counts as running, or does not begin.
             if any(deadline.has_expired for deadline in deadlines):
-                raise LeftBehind
+                raise WorkerLeftBehind
             with _heard_by(self._outer._replace(deadlines=deadlines)):
                 yield
                 note_progress()

@@ -26,6 +26,7 @@ from typing import Any, Generic, Self, TypeVar
 from ckptio.deadlines import Deadline
 from ckptio.deadlines import Watch as Watch
 from ckptio.deadlines import giving_up_after as giving_up_after
+from ckptio.deadlines import not_as_progress as not_as_progress
 from ckptio.deadlines import note_progress as note_progress
 from ckptio.deadlines import on_progress as on_progress
 from ckptio.errors import StorageError

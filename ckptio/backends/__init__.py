@@ -6,5 +6,6 @@ ones are `posix`, `s3` and `generic`.
 
 from ckptio.backends.contract import Backend, Chunks, Item, Stream
 from ckptio.backends.registry import open_backend
+from ckptio.threads import note_progress
 
-__all__ = ["Backend", "Chunks", "Item", "Stream", "open_backend"]
+__all__ = ["Backend", "Chunks", "Item", "Stream", "note_progress", "open_backend"]

@@ -1,15 +1,22 @@
 """What ckptio needs from a storage. A backend moves bytes and knows nothing of checkpoints."""
 
+import errno
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, Protocol
 
-from ckptio.errors import NotFoundError, StorageError
+from ckptio.errors import AccessDeniedError, NotFoundError, StorageError
 
 Chunks = Callable[[], Iterable[memoryview]]
 """Gives a file's bytes from the start; a retry calls it again. A chunk is valid until the next is taken."""
+
+
+def storage_error_class(error: BaseException) -> type[StorageError]:
+    """Whether an error of the system or of a driver means that access is denied, or a failure that may pass."""
+    is_read_only = isinstance(error, OSError) and error.errno == errno.EROFS
+    return AccessDeniedError if isinstance(error, PermissionError) or is_read_only else StorageError
 
 
 class Item(NamedTuple):
@@ -51,19 +58,23 @@ class Backend(ABC):
 
     Paths are relative to that folder, use `/`, and are literal: no character is a pattern. Every method
     ends within about `timeout` seconds of its last progress. A missing file raises `NotFoundError`; any
-    other failure raises `StorageError`, with no credential in its text.
+    other failure raises `StorageError`, with no credential in its text. That is an `AccessDeniedError`
+    if the storage has answered, and refuses this user.
 
     Attributes:
         url: The folder's absolute URL or path, without credentials: fit to print, and to compare.
         threads: How many transfers are worth having in flight.
         read_size: How many bytes one `open` should cover, where there is a choice.
         in_process: True if no other process can see the files.
+        notes_progress: True if `write` and `publish` call `ckptio.backends.note_progress` as bytes reach the
+            storage. Otherwise each new chunk that they take counts as progress.
     """
 
     url: str
     threads: int = 8
     read_size: int = 16 << 20
     in_process: bool = False
+    notes_progress: bool = False
 
     @abstractmethod
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 import threading
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -15,16 +16,24 @@ from typing import Any, TypeVar
 import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
 
-from ckptio.backends.contract import Backend, Chunks, Item, Stream
+from ckptio.backends.contract import Backend, Chunks, Item, Stream, storage_error_class
+from ckptio.backends.pace import Pace
 from ckptio.backends.redact import redact, redact_name, redact_url, refuse_secret_query
-from ckptio.errors import CheckpointError, ConfigError, NotFoundError, StorageError
-from ckptio.threads import start_thread
+from ckptio.errors import AccessDeniedError, CheckpointError, ConfigError, NotFoundError, StorageError
+from ckptio.threads import note_progress, start_thread
 
 T = TypeVar("T")
 
 _CHAIN = re.compile(r"::[\w+.-]+://")
 _UNSHARED = {"skip_instance_cache": True}
 _STAGED = ".ckptio-staged."
+# By name, since each belongs to a library that need not be installed.
+_LOGIN_ERRORS = {
+    "AuthenticationException",
+    "ClientAuthenticationError",
+    "DefaultCredentialsError",
+    "NoCredentialsError",
+}
 _MEMORY_LOCKS: dict[int, Any] = {}  # By process id. All memory:// instances share one store.
 
 
@@ -55,6 +64,8 @@ class GenericBackend(Backend):
 
     `options` go to the file system's class on first use, since many connect as they are made.
     """
+
+    notes_progress = True
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         head, _, path = url.partition("://")
@@ -88,12 +99,15 @@ class GenericBackend(Backend):
         # By process id, since neither a lock nor a connection survives a fork.
         self._locks = _MEMORY_LOCKS if self.in_process else {}
         self._connections: dict[int, tuple[Any, str]] = {}
+        self._reading = Pace(self.read_size)
+        self._writing = Pace(self.read_size)
 
     def list(self, folder: str = "") -> Sequence[Item]:
         return [item for item in self._call("list", folder, _list) if not item.name.startswith(_STAGED)]
 
     def get(self, path: str, limit: int) -> bytes:
-        return self._call("read", path, partial(_get, limit=limit), missing=NotFoundError)
+        with self.open(path, 0, limit) as stream:
+            return bytes(stream.take(limit))
 
     def size(self, path: str) -> int:
         return self._call("read", path, _size, missing=NotFoundError)
@@ -103,7 +117,7 @@ class GenericBackend(Backend):
             read = partial(_read, start=first, stop=last)
             return self._call("read", path, read, missing=NotFoundError)
 
-        return nullcontext(_FsspecRange(fetch, start, min(stop, self.size(path)), self.read_size))
+        return nullcontext(_FsspecRange(fetch, start, min(stop, self.size(path)), self._reading))
 
     def write(self, path: str, size: int, chunks: Chunks) -> None:
         # An open file ties up the connection, so no other thread's call may come between its chunks.
@@ -112,13 +126,21 @@ class GenericBackend(Backend):
             file = self._call("write", path, _open_new)
             try:
                 for chunk in chunks():
-                    # A copy, since a driver may keep what it is given, and the chunk's memory is reused.
-                    self._call("write", path, partial(lambda *_, data: file.write(data), data=bytes(chunk)))
+                    self._write_chunk(path, file, chunk.cast("B") if chunk.nbytes else memoryview(b""))
             except BaseException:
                 with suppress(StorageError):
                     self._call("write", path, lambda *_: file.close())
                 raise
             self._call("write", path, lambda *_: file.close())
+
+    def _write_chunk(self, path: str, file: Any, chunk: memoryview) -> None:
+        while chunk:
+            # A copy, since a driver may keep what it is given, and the chunk's memory is reused.
+            step = bytes(chunk[: self._writing.step()])
+            started = time.monotonic()
+            self._call("write", path, partial(lambda *_, data: file.write(data), data=step))
+            self._writing.note_step(len(step), time.monotonic() - started)
+            chunk = chunk[len(step) :]
 
     def create(self, path: str, data: bytes) -> bool:
         return self._call("create", path, partial(_create, data=data))
@@ -171,12 +193,25 @@ class GenericBackend(Backend):
             self._connections.pop(os.getpid(), None)
             raise StorageError(f"Cannot {verb} {place}: no answer within {self._timeout:g} s.")
         error = outcome.exception()
+        if error is None:
+            note_progress()
         if error is None or isinstance(error, CheckpointError):
             return outcome.result()
         if isinstance(error, FileNotFoundError) and missing is NotFoundError:
             raise NotFoundError(f"{place} does not exist.")
         self._connections.pop(os.getpid(), None)  # It may be broken; the next call makes a new one.
-        raise StorageError(f"Cannot {verb} {place}: {self._explain(error, path)}")
+        raise self._error_class(error)(f"Cannot {verb} {place}: {self._explain(error, path)}")
+
+    def _error_class(self, error: BaseException) -> type[StorageError]:
+        """Whether a driver's error means that access is denied, or a failure that may pass."""
+        lacks_bucket = self._concurrent and isinstance(error, FileNotFoundError)  # It has no folders to lack.
+        is_login_error = any(base.__name__ in _LOGIN_ERRORS for base in type(error).__mro__)
+        is_refusal = any(
+            getattr(error, name, None) in (401, 403) for name in ("status", "status_code", "code")
+        )
+        return (
+            AccessDeniedError if lacks_bucket or is_login_error or is_refusal else storage_error_class(error)
+        )
 
     def _connect(self) -> tuple[Any, str]:
         """This process's file system, and the folder's path in it. The first call connects."""
@@ -196,7 +231,7 @@ class GenericBackend(Backend):
         except TypeError as error:
             raise ConfigError(f"Wrong storage_options for {self.url}: {self._explain(error)}") from None
         except Exception as error:
-            raise StorageError(f"Cannot connect to {self.url}: {self._explain(error)}") from None
+            raise self._error_class(error)(f"Cannot connect to {self.url}: {self._explain(error)}") from None
         return self._connections.setdefault(os.getpid(), (fs, root.rstrip("/") or root))
 
     def _explain(self, error: BaseException, path: str = "") -> str:
@@ -204,19 +239,32 @@ class GenericBackend(Backend):
 
 
 class _FsspecRange:
-    """A `Stream` that fetches at least `step` bytes at a time."""
+    """A `Stream` that fetches a step at a time, however little is asked for."""
 
-    def __init__(self, fetch: Callable[[int, int], bytes], start: int, stop: int, step: int) -> None:
+    def __init__(self, fetch: Callable[[int, int], bytes], start: int, stop: int, pace: Pace) -> None:
         self._fetch = fetch
         self._position = start
         self._stop = stop
-        self._step = step
+        self._pace = pace
         self._fetched = memoryview(b"")
 
+    def _fetch_up_to(self, wanted: int) -> None:
+        steps: list[bytes | memoryview] = [self._fetched] if self._fetched else []
+        end = self._position + len(self._fetched)
+        while end < wanted:
+            started = time.monotonic()
+            step = self._fetch(end, min(end + self._pace.step(), self._stop))
+            if not step:
+                break
+            self._pace.note_step(len(step), time.monotonic() - started)
+            steps.append(step)
+            end += len(step)
+        self._fetched = memoryview(b"".join(steps))
+
     def take(self, count: int, into: memoryview | None = None) -> memoryview:
-        if len(self._fetched) < count and self._position + len(self._fetched) < self._stop:
-            stop = min(self._position + max(count, self._step), self._stop)
-            self._fetched = memoryview(self._fetch(self._position, stop))
+        wanted = min(self._position + count, self._stop)
+        if self._position + len(self._fetched) < wanted:
+            self._fetch_up_to(wanted)
         taken, self._fetched = self._fetched[:count], self._fetched[count:]
         self._position += len(taken)
         return taken

@@ -5,9 +5,7 @@ atomic create, and reports an unreadable folder as empty.
 """
 
 import errno
-import fcntl
 import os
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -15,25 +13,26 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from ckptio.backends import mounts, nfs
-from ckptio.backends.buffers import aligned
-from ckptio.backends.contract import Backend, Chunks, Item, Stream
+from ckptio.backends.contract import Backend, Chunks, Item, Stream, storage_error_class
+from ckptio.backends.pace import Pace
+from ckptio.backends.posix_io import SMALLEST_DIRECT, open_stream, read_into, write_chunks
 from ckptio.errors import ConfigError, NotFoundError, StorageError
+from ckptio.threads import note_progress
 
 T = TypeVar("T")
 
-_DIRECT = getattr(os, "O_DIRECT", 0)
-_PAGE = 4096
-_SMALLEST_DIRECT = 1 << 20
-_READ_AHEAD = 4 << 20
+_LARGEST_STEP = 64 << 20
+_DIRECT_WRITES = Pace(_LARGEST_STEP)
 # What a network or FUSE mount says while its server restarts. A new handle may work.
 _TRANSIENT = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN)
 _PAUSES = (0, 0.05, 0.25, 1)
 """Seconds before each further try of a read."""
-_per_thread = threading.local()
 
 
 class PosixBackend(Backend):
     """A folder on a local disk or a network mount. It takes no options."""
+
+    notes_progress = True
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         if "\0" in url:
@@ -48,6 +47,8 @@ class PosixBackend(Backend):
         if not os.path.isabs(self._as_given):
             self._as_given = os.path.join(os.getcwd(), self._as_given)
         self.url = os.path.realpath(self._as_given)
+        self._reading = Pace(_LARGEST_STEP)
+        self._writing = Pace(_LARGEST_STEP)
 
     def list(self, folder: str = "") -> Sequence[Item]:
         with self._errors("list", folder):
@@ -60,7 +61,8 @@ class PosixBackend(Backend):
     def get(self, path: str, limit: int) -> bytes:
         def read() -> bytes:
             with open(_open(self._path(path)), "rb") as file:
-                return file.read(min(limit, os.fstat(file.fileno()).st_size))
+                room = memoryview(bytearray(min(limit, os.fstat(file.fileno()).st_size)))
+                return bytes(room[: read_into(file.fileno(), room, 0, self._reading)])
 
         with self._errors("read", path, reading=True):
             return _retrying(read)
@@ -69,7 +71,7 @@ class PosixBackend(Backend):
     def open(self, path: str, start: int, stop: int) -> Iterator[Stream]:
         with (
             self._errors("read", path, reading=True),
-            closing(_ReopeningStream(self._path(path), start, stop)) as stream,
+            closing(_ReopeningStream(self._path(path), start, stop, self._reading)) as stream,
         ):
             _retrying(stream.opened)
             yield stream
@@ -89,13 +91,14 @@ class PosixBackend(Backend):
             os.makedirs(os.path.dirname(self._path(path)), exist_ok=True)
             fd = os.open(self._path(path), flags, 0o666)
         try:
-            _write_chunks(fd, chunks, direct=size >= _SMALLEST_DIRECT and _set_direct(fd, on=True))
+            write_chunks(fd, chunks, self._writing, direct=size >= SMALLEST_DIRECT)
             end = os.lseek(fd, 0, os.SEEK_CUR)
             if os.fstat(fd).st_size > end:
                 os.ftruncate(fd, end)
             os.fsync(fd)
         finally:
             os.close(fd)
+        note_progress()
 
     def size(self, path: str) -> int:
         def measure() -> int:
@@ -161,6 +164,7 @@ class PosixBackend(Backend):
                     foreign = len(path) < len(self.url) and error.errno in (errno.EACCES, errno.EROFS)
                     if not foreign and error.errno not in (errno.EINVAL, errno.ENOTSUP):
                         raise
+            note_progress()
 
     def delete(self, paths: Sequence[str]) -> None:
         # Insisting costs a listing, so a folder whose files are all gone pays it once.
@@ -174,6 +178,7 @@ class PosixBackend(Backend):
                         nfs.insisting(os.unlink, self._path(path))
                 except FileNotFoundError:
                     refreshed.add(os.path.dirname(path))
+            note_progress()
 
     def delete_folder(self, folder: str) -> None:
         with self._errors("delete", folder):
@@ -208,29 +213,13 @@ class PosixBackend(Backend):
             if reading and error.errno == errno.ENOENT:
                 self._refuse_broken_links(path)
                 raise NotFoundError(f"{self._path(path)} does not exist.") from error
-            raise StorageError(f"Cannot {verb} {self._path(path)}: {error.strerror or error}.") from error
+            message = f"Cannot {verb} {self._path(path)}: {error.strerror or error}."
+            raise storage_error_class(error)(message) from error
 
 
 def write_direct(fd: int, data: memoryview) -> None:
     """Write at a file's position, around the page cache as far as the memory and the file system allow."""
-    _write_chunks(fd, [data], direct=_set_direct(fd, on=True))
-
-
-def _write_chunks(fd: int, chunks: Iterable[memoryview], direct: bool) -> None:
-    """Write all the chunks. Direct I/O takes only whole pages, and is turned off at the first that it cannot."""
-    for chunk in chunks:
-        while chunk:
-            count = len(chunk) - len(chunk) % _PAGE if direct else len(chunk)
-            try:
-                if count:
-                    chunk = chunk[os.write(fd, chunk[:count]) :]
-                    continue
-            except OSError as error:
-                if not direct or error.errno != errno.EINVAL:
-                    raise
-            # The file's tail, or memory that is not aligned: the page cache takes the rest.
-            _set_direct(fd, on=False)
-            direct = False
+    write_chunks(fd, [data], _DIRECT_WRITES, direct=True)
 
 
 def _open(path: str) -> int:
@@ -250,47 +239,12 @@ def _retrying(read: Callable[[], T]) -> T:
     return read()
 
 
-def _set_direct(fd: int, on: bool) -> bool:
-    """Turn direct I/O on or off, and say whether the file system went along."""
-    try:
-        flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-        fcntl.fcntl(fd, fcntl.F_SETFL, flags | _DIRECT if on else flags & ~_DIRECT)
-    except OSError:
-        return False
-    return bool(_DIRECT)
-
-
-def _is_cold(fd: int, start: int, stop: int) -> bool:
-    """Whether a range is known to be outside the page cache, judged by one page.
-
-    The look brings that page in, so each look takes another one.
-    """
-    if not hasattr(os, "RWF_NOWAIT"):
-        return False
-    try:
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
-        os.preadv(fd, [bytearray(1)], start + int.from_bytes(os.urandom(4)) % (stop - start), os.RWF_NOWAIT)
-    except BlockingIOError:
-        return True
-    except OSError:
-        pass
-    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_SEQUENTIAL)
-    return False
-
-
-def _room(size: int) -> memoryview:
-    """The calling thread's aligned memory for reads, of at least this size."""
-    room: memoryview | None = getattr(_per_thread, "room", None)
-    if room is None or len(room) < size:
-        room = _per_thread.room = aligned(max(size, _READ_AHEAD))
-    return room
-
-
 class _ReopeningStream:
     """A `Stream` over a file. After a transient error it opens the file again, and goes on where it was."""
 
-    def __init__(self, path: str, start: int, stop: int) -> None:
+    def __init__(self, path: str, start: int, stop: int, pace: Pace) -> None:
         self._path = path
+        self._pace = pace
         self._position = start
         self._stop = stop
         self._fd: int | None = None
@@ -320,10 +274,7 @@ class _ReopeningStream:
             if self._version not in (None, version):
                 raise StorageError(f"{self._path} was replaced while it was being read.")
             self._version = version
-            start, stop = self._position, self._stop
-            cold = stop - start >= _SMALLEST_DIRECT and start % _PAGE == 0 and _is_cold(fd, start, stop)
-            direct = cold and _set_direct(fd, on=True)
-            self._stream = _DirectStream(fd, start, stop) if direct else _CachedStream(fd, start, stop)
+            self._stream = open_stream(fd, self._position, self._stop, self._pace)
         return self._stream
 
     def close(self) -> None:
@@ -331,50 +282,3 @@ class _ReopeningStream:
         if fd is not None:
             with suppress(OSError):  # Nothing was written, and a stale handle may fail here too.
                 os.close(fd)
-
-
-class _CachedStream:
-    """Reads through the page cache, straight into the caller's memory."""
-
-    def __init__(self, fd: int, start: int, stop: int) -> None:
-        self._fd = fd
-        self._position = start
-        self._stop = stop
-
-    def take(self, count: int, into: memoryview | None = None) -> memoryview:
-        room = _room(count)[:count] if into is None else into
-        wanted = min(count, self._stop - self._position)
-        done = 0
-        while done < wanted and (got := os.preadv(self._fd, [room[done:wanted]], self._position)):
-            done += got
-            self._position += got
-        return room if done == count else room[:done]
-
-
-class _DirectStream:
-    """Reads around the page cache, which is several times cheaper for data that is read once."""
-
-    def __init__(self, fd: int, start: int, stop: int) -> None:
-        self._fd = fd
-        self._position = start
-        self._stop = stop
-        self._ahead = memoryview(b"")
-
-    def take(self, count: int, into: memoryview | None = None) -> memoryview:
-        count = min(count, self._stop - self._position)
-        if len(self._ahead) < count:
-            skip = self._position % _PAGE
-            size = skip + max(count, min(_READ_AHEAD - skip, self._stop - self._position))
-            size += -size % _PAGE
-            room = _room(size)[:size]
-            try:
-                self._ahead = room[skip : os.preadv(self._fd, [room], self._position - skip)]
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-            if len(self._ahead) < count:  # The end of the file, a short read, or a stricter alignment.
-                _set_direct(self._fd, on=False)
-                self._ahead = _CachedStream(self._fd, self._position, self._stop).take(count)
-        taken, self._ahead = self._ahead[:count], self._ahead[count:]
-        self._position += len(taken)
-        return taken

@@ -244,4 +244,4 @@ class Copier:
             except NotFoundError:
                 raise self._source.missing(file.path) from None
 
-        self._destination.backend.write(file.path, size, chunks)
+        self._destination.write(file.path, size, chunks)

@@ -16,7 +16,7 @@ from ckptio.format.records import BLOCK
 from ckptio.log import format_size
 from ckptio.store import attempts
 from ckptio.store.run import Run
-from ckptio.threads import in_parallel, within
+from ckptio.threads import in_parallel, note_progress, within
 
 _CHUNK = 4 * BLOCK
 _RACERS = 8
@@ -112,7 +112,7 @@ class Probe:
                 yield chunk
                 self._progress(len(chunk))
 
-        yield self._speed("write", lambda path: self._run.backend.write(path, self._file_size, chunks))
+        yield self._speed("write", lambda path: self._run.write(path, self._file_size, chunks))
 
     def _read(self) -> Iterator[ProbeResult]:
         crc_by_size = {size: crc32.iscsi(self._noise[:size]) for size in (_CHUNK, self._file_size % _CHUNK)}
@@ -124,6 +124,7 @@ class Probe:
                     if crc32.iscsi(stream.take(len(expected))) != crc_by_size[len(expected)]:
                         raise StorageError(f"{self._run.where(path)} does not hold what was written.")
                     self._progress(len(expected))
+                    note_progress()
 
         yield self._speed("read", read)
 

@@ -1,18 +1,18 @@
 """A run's folder: its commits, and the marks of the jobs that write to it."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from posixpath import dirname, join
 from typing import Any, TypeVar
 
 from ckptio.backends import open_backend
-from ckptio.backends.contract import Item
+from ckptio.backends.contract import Chunks, Item
 from ckptio.backends.redact import redact_name
 from ckptio.errors import CheckpointError, CorruptError, NotFoundError, StorageError
 from ckptio.format import names, records
 from ckptio.format.records import Commit
-from ckptio.threads import in_parallel, within
+from ckptio.threads import in_parallel, note_progress, within
 
 T = TypeVar("T")
 
@@ -70,6 +70,30 @@ class Run:
     def create(self, path: str, data: bytes) -> bool:
         """Publish a small file unless the path is taken. Returns whether the path now holds `data`."""
         return within(self.timeout, f"Writing {self.where(path)}", lambda: self.backend.create(path, data))
+
+    def write(self, path: str, size: int, chunks: Chunks) -> None:
+        """Store a file, on a thread that another waits for. It notes progress, and has no deadline of its own."""
+        self.backend.write(path, size, self._noting_progress(chunks))
+
+    def publish(self, path: str, size: int, chunks: Chunks) -> bool:
+        """As `write`, unless the path is taken. Returns whether it was free."""
+        return self.backend.publish(path, size, self._noting_progress(chunks))
+
+    def _noting_progress(self, chunks: Chunks) -> Chunks:
+        """If the backend says nothing of its progress, let each chunk count that it is done with for the first time."""
+        furthest = 0
+
+        def noting() -> Iterator[memoryview]:
+            nonlocal furthest
+            position = 0
+            for chunk in chunks():
+                position += chunk.nbytes
+                yield chunk
+                if position > furthest:
+                    furthest = position
+                    note_progress()
+
+        return chunks if self.backend.notes_progress else noting
 
     def list_each(self, folders: Sequence[str], what: str) -> dict[str, Sequence[Item]]:
         """What each of these folders holds, listed side by side. `what` names the work if it times out."""

@@ -23,6 +23,7 @@ def assert_falls_back(url, caplog, name):
 @pytest.mark.parametrize(
     "name",
     [
+        "botocore.awsrequest.AWSHTTPSConnection",
         "botocore.loaders.create_loader",
         "botocore.utils.get_environ_proxies",
     ],

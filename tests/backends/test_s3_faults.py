@@ -14,6 +14,7 @@ import pytest
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
+from botocore.httpsession import URLLib3Session
 
 from ckptio import NotFoundError, StorageError
 from ckptio.backends import Item, open_backend
@@ -275,7 +276,7 @@ def test_a_store_without_conditional_writes_still_keeps_its_files(backend, proxy
         body = b"".join(exchange.body())
         request = AWSRequest("PUT", minio.endpoint + exchange.path, data=body)
         S3SigV4Auth(Credentials(minio.key, minio.secret), "s3", "us-east-1").add_auth(request)
-        stored = client.URLLib3Session().send(request.prepare())
+        stored = URLLib3Session().send(request.prepare())
         exchange.answer(stored.status_code, headers={"ETag": stored.headers["ETag"]})
 
     fault = ignore if habit == "ignores" else error(501, "NotImplemented")

@@ -13,7 +13,6 @@ from datetime import UTC, datetime, timedelta
 import botocore.session
 import psutil
 import pytest
-import trustme
 from s3fs import S3FileSystem
 
 from ckptio import ConfigError, StorageError
@@ -31,42 +30,12 @@ def round_trip(backend):
 
 
 @pytest.fixture
-def real(minio):
-    if minio.kind == "moto":
-        pytest.skip("moto checks no credentials")
-
-
-@pytest.fixture
-def no_keys(s3_url, monkeypatch):
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-
-
-@pytest.fixture
 def temporary_keys(minio, real):
     """Two sets of real temporary credentials."""
     keys = {"aws_access_key_id": minio.key, "aws_secret_access_key": minio.secret}
     sts = botocore.session.Session().create_client("sts", "us-east-1", endpoint_url=minio.endpoint, **keys)
     role = {"RoleArn": "arn:aws:iam::0:role/unused", "RoleSessionName": "test"}
     return [sts.assume_role(**role)["Credentials"] for _ in range(2)]
-
-
-@pytest.fixture
-def https(minio, s3_url, tmp_path, monkeypatch):
-    """A TLS endpoint whose private CA is in ca.pem."""
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    client = authority.issue_cert("client")
-    client.private_key_and_cert_chain_pem.write_to_path(tmp_path / "client.pem")
-    client.cert_chain_pems[0].write_to_path(tmp_path / "client.crt")
-    client.private_key_pem.write_to_path(tmp_path / "client.key")
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.configure_trust(context)
-    with Proxy(minio.port, tls=context) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        proxy.context = context
-        yield proxy
 
 
 @pytest.mark.parametrize("way", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "verify"])
@@ -305,11 +274,14 @@ def test_expired_credentials_are_read_again(s3_url, proxy, no_keys, temporary_ke
     store(old)
     backend = open_backend(s3_url, timeout=30)
     round_trip(backend)
-    expired = error(400, "ExpiredToken")
+
+    def expired(exchange):
+        store(new)
+        error(400, "ExpiredToken")(exchange)
+
     rule = proxy.inject(
         expired, where=lambda exchange: old["AccessKeyId"] in exchange.headers["Authorization"]
     )
-    store(new)
     round_trip(backend)
     assert rule.hits == 1
 
@@ -337,11 +309,6 @@ def test_an_upload_waits_for_the_source_of_its_credentials(s3_url, minio, no_key
     put(open_backend(s3_url), "data", b"x")
     assert (tmp_path / "failed").exists()
     assert minio.keys(s3_url.split("/")[2]) == ["run/data"]
-
-
-def test_no_credentials(s3_url, no_keys):
-    with pytest.raises(StorageError, match=r"Unable to locate credentials.*AWS_"):
-        open_backend(s3_url).list()
 
 
 def test_no_secret_reaches_a_url_a_message_or_a_log(s3_url, proxy, temporary_keys, caplog):

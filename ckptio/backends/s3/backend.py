@@ -15,6 +15,7 @@ from ckptio.backends.s3.faults import Fault
 from ckptio.backends.s3.signer import filesystem
 from ckptio.backends.s3.transfer import Download, SourceFailed, Upload, UploadSource
 from ckptio.errors import ConfigError, NotFoundError, StorageError
+from ckptio.threads import note_progress
 
 _BUCKET = re.compile(r"[\w.-]{1,255}|arn:aws[\w:/.-]+", re.ASCII)
 _MOST_PARTS = 10_000
@@ -31,6 +32,7 @@ class S3Backend(Backend):
 
     threads = 8
     read_size = 32 << 20
+    notes_progress = True
 
     multipart_above = 2 << 30
     part_size = 512 << 20
@@ -99,9 +101,13 @@ class S3Backend(Backend):
 
         def once() -> bool:
             must_look_first = self._condition != "honours" or self._client.repeating
-            if must_look_first and (matches := has_data()) is not None:
-                return matches
+            if must_look_first:
+                if (matches := has_data()) is not None:
+                    return matches
+                if not self._client.repeating:  # Else a store that takes no writes would seem to move on.
+                    note_progress()
             if self._put_if_absent(path, data):
+                note_progress()
                 if self._condition is None and len(data) <= _LARGEST_PROBE:
                     # Write it again, to see whether the store refuses that.
                     self._condition = "ignores" if self._put_if_absent(path, data) else "honours"
@@ -208,11 +214,15 @@ class S3Backend(Backend):
         key = self._prefix + path
         what = f"write {self.url}/{path}"
         step = max(self.part_size, -(-size // _MOST_PARTS))
-        begin = partial(client.ask, "CreateMultipartUpload", "InitiateMultipartUploadResult", Key=key)
+
+        def begin() -> tuple[str | None, bool]:
+            reply = client.ask("CreateMultipartUpload", "InitiateMultipartUploadResult", Key=key)
+            return reply.findtext("UploadId"), client.repeating
+
         self._put_small(_marker(path), b"")
         try:
-            upload = client.retrying(what, begin).findtext("UploadId")
-            may_have_started_twice = client.repeating  # A lost reply leaves an upload whose id we never got.
+            # A lost reply leaves an upload whose id we never got.
+            upload, may_have_started_twice = client.retrying(what, begin)
             parts = []
             for number, start in enumerate(range(0, size, step), 1):
                 body = Upload(source, start, min(start + step, size))
@@ -221,7 +231,7 @@ class S3Backend(Backend):
             client.retrying(what, partial(self._complete, path, size, upload, parts))
         except BaseException:
             # One try only, as the time may be up. If it fails, the marker stays for `delete_folder`.
-            with suppress(Fault):
+            with suppress(Fault), client.operation():
                 self._abort(path)
             raise
         if may_have_started_twice:
@@ -276,6 +286,8 @@ class S3Backend(Backend):
                     raise
         for key in keys:
             self._remove("DeleteObject", Key=key)
+            if not self._client.repeating:
+                note_progress()
 
 
 def _marker(path: str) -> str:

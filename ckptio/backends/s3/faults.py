@@ -29,7 +29,8 @@ _TRANSIENT_CODES = {
     "ThrottlingException",
     "XAmzContentSHA256Mismatch",
 }
-EXPIRED_CODES = {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"}
+_EXPIRED_CODES = {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"}
+_REFUSED_KEY_CODES = {"AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", *_EXPIRED_CODES}
 _NETWORK_ERRORS = (
     OSError,
     http.client.HTTPException,
@@ -45,22 +46,44 @@ _ADVICE = {
     "NoSuchBucket": "Create the bucket, or correct the URL.",
     "RequestTimeTooSkewed": "Set this machine's clock.",
     "SignatureDoesNotMatch": CHECK_KEYS,
-    **dict.fromkeys(EXPIRED_CODES, "Renew the credentials."),
+    **dict.fromkeys(_EXPIRED_CODES, "Renew the credentials."),
 }
 
 
 class Fault(Exception):
-    """One try that failed. `transient` says that another may succeed."""
+    """One try that failed.
+
+    `transient` says that another may succeed. `denied` says that this is no outage: the store has refused the
+    credentials, there are none, or it has no such bucket.
+    """
 
     def __init__(
-        self, text: str, *, transient: bool, advice: str = "", status: int = 0, code: str = ""
+        self,
+        text: str,
+        *,
+        transient: bool,
+        denied: bool = False,
+        advice: str = "",
+        status: int = 0,
+        code: str = "",
     ) -> None:
         super().__init__(text)
         self.transient = transient
+        self.denied = denied
         self.advice = advice
         self.status = status
         """The HTTP status, or 0 if the store gave none."""
         self.code = code
+
+    @property
+    def refuses_keys(self) -> bool:
+        """Whether the store might accept other credentials."""
+        return self.denied and self.status > 0 and self.code != "NoSuchBucket"
+
+    @property
+    def has_expired(self) -> bool:
+        """Whether the credentials are too old, so that someone may be about to renew them."""
+        return self.code in _EXPIRED_CODES
 
     @property
     def unsupported(self) -> bool:
@@ -70,6 +93,22 @@ class Fault(Exception):
     def redirected(self) -> bool:
         """Whether the bucket is elsewhere. The code comes for a region that accounts must opt in to."""
         return self.status in (301, 302, 307) or self.code == "IllegalLocationConstraintException"
+
+
+class CredentialsFault(Fault):
+    """A try that did not reach the store, since the source of the credentials gave none."""
+
+    def __init__(self, error: Exception) -> None:
+        text = str(error) if isinstance(error, boto.BotoCoreError) else f"{type(error).__name__}: {error}"
+        if isinstance(
+            error, boto.CredentialRetrievalError
+        ):  # It quotes the source, which may have printed keys.
+            text = f"the source of the credentials ({error.kwargs['provider']}) has failed. Run it to see why"
+        denied = isinstance(error, boto.NoCredentialsError)
+        if isinstance(error, boto.ClientError):  # As for a role that may not be assumed.
+            denied = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") == 403
+        # Finding none may pass too: botocore takes a metadata service that fails for one that is not there.
+        super().__init__(f"no access: {text}", transient=True, denied=denied, advice=CHECK_KEYS)
 
 
 @contextmanager
@@ -107,4 +146,6 @@ def refusal(status: int, reply: ElementTree.Element) -> Fault:
     transient = status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES or (status, code) == (409, "")
     text = f"HTTP {status} {code}: {reply.findtext('Message', '')}"[:400].rstrip(": .")
     advice = _ADVICE.get(code, "" if code else CHECK_ENDPOINT)
-    return Fault(text, transient=transient or code in EXPIRED_CODES, advice=advice, status=status, code=code)
+    denied = not transient and (status in (401, 403) or code in _REFUSED_KEY_CODES or code == "NoSuchBucket")
+    transient = transient or code in _EXPIRED_CODES
+    return Fault(text, transient=transient, denied=denied, advice=advice, status=status, code=code)

@@ -5,6 +5,10 @@ from importlib import import_module
 _IMPORTED = (
     "aiobotocore.session.AioSession",
     "botocore.xform_name",
+    "botocore.awsrequest.AWSHTTPConnection",
+    "botocore.awsrequest.AWSHTTPConnectionPool",
+    "botocore.awsrequest.AWSHTTPSConnection",
+    "botocore.awsrequest.AWSHTTPSConnectionPool",
     "botocore.awsrequest.AWSPreparedRequest",
     "botocore.awsrequest.AWSRequest",
     "botocore.httpsession.URLLib3Session",
@@ -33,6 +37,8 @@ def check_imports() -> None:
     # The standard library's response under urllib3's, which reads straight into the caller's memory.
     if not hasattr(import_module("urllib3").HTTPResponse(), "_fp"):
         raise MissingName("urllib3.HTTPResponse._fp")
+    if not hasattr(import_module("botocore.httpsession").URLLib3Session(), "_pool_classes_by_scheme"):
+        raise MissingName("botocore.httpsession.URLLib3Session._pool_classes_by_scheme")
 
 
 def check_file_system(fs: object) -> None:

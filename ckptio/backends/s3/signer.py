@@ -53,6 +53,13 @@ for _name in (
     logging.getLogger(_name).addFilter(
         lambda record: record.levelno > logging.DEBUG or not _is_our_call.get()
     )
+# At any level, these may quote what a source of credentials has answered.
+for _name in ("botocore.credentials", "botocore.utils", "aiobotocore.credentials", "aiobotocore.utils"):
+    logging.getLogger(_name).addFilter(lambda record: not (_is_our_call.get() and _quotes_source(record)))
+
+
+def _quotes_source(record: logging.LogRecord) -> bool:
+    return record.levelno <= logging.DEBUG or bool(record.exc_info)
 
 
 class _Built(Exception):
@@ -149,12 +156,14 @@ class Signer:
         self.region: str = meta.region_name
         self.endpoint: str = meta.endpoint_url
         self.wants_checksums = "ChecksumAlgorithm" in fs.s3_additional_kwargs
+        self.has_fixed_keys = bool(options.get("key") or options.get("anon"))
+        """Whether a new signer would sign just as this one does."""
+        self.read_timeout: float | None = fs.config_kwargs.get("read_timeout")
         self._signs_payloads = (meta.config.s3 or {}).get("payload_signing_enabled")
 
-    def connection_settings(self, patience: float) -> dict[str, Any]:
-        """The arguments of botocore's HTTP session. The user's own timeouts go before `patience`."""
+    def connection_settings(self, connect_timeout: float) -> dict[str, Any]:
+        """The arguments of botocore's HTTP session. The user's own timeout goes before `connect_timeout`."""
         config = self._client.meta.config
-        chosen = self._fs.config_kwargs
         verify = self._fs.client_kwargs.get("verify")
         if verify is None:
             bundle = self._fs.session.get_config_variable("ca_bundle")
@@ -171,7 +180,7 @@ class Signer:
             },
             "client_cert": _as_tuple(config.client_cert),
             "socket_options": sockets,
-            "timeout": [chosen.get(name) or patience for name in ("connect_timeout", "read_timeout")],
+            "timeout": self._fs.config_kwargs.get("connect_timeout") or connect_timeout,
         }
 
     def build(self, operation: str, params: Mapping[str, Any]) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,10 @@ from ckptio.backends.contract import Chunks
 from ckptio.backends.s3.client import S3Client, discard
 from ckptio.backends.s3.faults import Fault, network
 from ckptio.errors import NotFoundError
+from ckptio.threads import not_as_progress
 
-# A socket's timeout covers one whole send, so this is the least progress that counts on a slow link.
-_SEND_SIZE = 1 << 20
+_RECEIVE_SIZE = 1 << 20
+"""The most bytes that a download asks for again after a fault."""
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})?")
 
 
@@ -63,7 +65,7 @@ class Download:
         try:
             with network():
                 # urllib3's own `readinto` reads into new memory and copies; the response under it does not.
-                count: int = self._response._fp.readinto(room[:_SEND_SIZE])
+                count: int = self._response._fp.readinto(room[:_RECEIVE_SIZE])
             if not count:
                 raise Fault(f"a reply that ended {self.left} bytes early", transient=True)
         except Fault:
@@ -126,6 +128,7 @@ class UploadSource:
         self._position = 0
         self._chunk = memoryview(b"")
         """What is left of the current chunk."""
+        self._furthest = 0
 
     def between(self, start: int, stop: int) -> Iterator[memoryview]:
         """The bytes from `start` up to `stop`. Going back, as a retry does, starts `chunks` over."""
@@ -138,7 +141,7 @@ class UploadSource:
                 if not self._chunk and not self._advance():
                     raise ValueError(f"Got {self._position} bytes for a file of {self._size}.")
                 skipping = self._position < start
-                count = start - self._position if skipping else min(stop - self._position, _SEND_SIZE)
+                count = (start if skipping else stop) - self._position
                 piece, self._chunk = self._chunk[:count], self._chunk[count:]
                 self._position += len(piece)
                 if not skipping:
@@ -151,10 +154,13 @@ class UploadSource:
 
     def _advance(self) -> bool:
         """Take the next chunk that is not empty. False at the end."""
-        for chunk in self._iterator or ():
-            if chunk.nbytes:
-                self._chunk = chunk.cast("B")
-                return True
+        # The chunks may come from a storage, whose progress would else hide an outage of this one.
+        with not_as_progress() if self._position < self._furthest else nullcontext():
+            for chunk in self._iterator or ():
+                if chunk.nbytes:
+                    self._chunk = chunk.cast("B")
+                    self._furthest = max(self._furthest, self._position + len(self._chunk))
+                    return True
         return False
 
 

@@ -5,7 +5,9 @@ its read-ahead thread fills the other.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from posixpath import dirname
 from queue import Empty, LifoQueue
@@ -27,8 +29,6 @@ from ckptio.threads import ThreadPool, in_parallel, within
 WINDOW = 16 << 20
 """How many bytes of a file are read, and written, at a time."""
 _FILES_AT_ONCE = 4
-_SLOWEST = 1 << 20
-"""Bytes a second, below which a write that reports nothing counts as hung."""
 
 
 class _ExportStopped(Exception):
@@ -54,13 +54,12 @@ class ExportWriter:
         what = f"Writing {target.url}"
         sizes = [file.size for file in layout.files]
         threads = min(_FILES_AT_ONCE, target.backend.threads)
-        file_timeout = target.timeout + max(sizes) / _SLOWEST
         try:
             with progress("Exporting", sum(sizes)) as advance:
                 for stage in layout.stages:
                     self._written.append([])
                     in_parallel(
-                        partial(self._write_file, advance=advance), stage, threads, file_timeout, what
+                        partial(self._write_file, advance=advance), stage, threads, target.timeout, what
                     )
                     folders = {dirname(file.path) for file in stage if not file.atomic}
                     within(target.timeout, what, partial(target.backend.sync, folders))
@@ -78,7 +77,6 @@ class ExportWriter:
 
     def _write_file(self, file: ExportFile, advance: Callable[[int], None]) -> None:
         """Runs on an I/O thread."""
-        backend = self._target.backend
         size = file.size
         buffers = self._free_buffers.get()
 
@@ -95,8 +93,8 @@ class ExportWriter:
         try:
             if not file.atomic:
                 self._written[-1].append(file.path)
-                backend.write(file.path, size, chunks)
-            elif backend.publish(file.path, size, chunks):
+                self._target.write(file.path, size, chunks)
+            elif self._target.publish(file.path, size, chunks):
                 self._written[-1].append(file.path)
             else:
                 raise AlreadyExistsError(f"{self._target.where(file.path)} appeared during the export.")
@@ -129,11 +127,15 @@ def _folders_above(path: str) -> Iterator[str]:
 def _read_ahead(windows: Iterator[memoryview]) -> Iterator[memoryview]:
     """The same windows, each filled on another thread while the caller has the one before."""
     pool = ThreadPool("ckptio-export")
-    fill_next = partial(next, windows, None)
+
+    def fill_next() -> Future[memoryview | None]:
+        # In this thread's context, so that a slow read counts as its progress.
+        return pool.submit(partial(copy_context().run, lambda: next(windows, None)), log_failure=False)
+
     try:
-        coming = pool.submit(fill_next, log_failure=False)
+        coming = fill_next()
         while (window := coming.result()) is not None:
-            coming = pool.submit(fill_next, log_failure=False)
+            coming = fill_next()
             yield window
     finally:
         pool.stop(wait=True)  # The buffers are about to serve a retry, or another file.

@@ -22,7 +22,7 @@ from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.read.reader import CheckpointReader, Range, ReadRequest, copy_bytes
 from ckptio.tensors.flatten import DTYPES
 from ckptio.tensors.stream import TensorStream, as_tensor
-from ckptio.threads import in_parallel
+from ckptio.threads import in_parallel, note_progress
 
 _GAP = 64 << 10
 """Reading through this many unwanted bytes is cheaper than another request."""
@@ -137,6 +137,7 @@ class PieceReader(CheckpointReader):
             data = stream.take(len(block), block)
             if len(data) != len(block):
                 raise self._source.cut_short(read.path)
+            note_progress()
             if data is not block:
                 copy_bytes(block, data)
             if running_crc:

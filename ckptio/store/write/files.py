@@ -56,9 +56,10 @@ class FileWriter:
         chunks = partial(self._checksummed, outline, source, file.crcs)
         if compressed:
             stored = self._compress(file, chunks())
-            self.run.backend.write(file.path, len(stored), lambda: [stored])
+            pieces = [stored[start : start + _CHUNK] for start in range(0, len(stored), _CHUNK)]
+            self.run.write(file.path, len(stored), lambda: pieces)
         else:
-            self.run.backend.write(file.path, file.size, chunks)
+            self.run.write(file.path, file.size, chunks)
         return file
 
     def _compress(self, file: File, chunks: Iterator[memoryview]) -> memoryview:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ckptio
-from ckptio.backends import open_backend, posix
+from ckptio.backends import open_backend, posix, posix_io
 from ckptio.backends.posix import PosixBackend
 from tests.store.faults.runs import train
 
@@ -55,7 +55,7 @@ def test_a_read_goes_on_where_it_was(folder, monkeypatch, cold):
     with ckptio.Checkpointer(folder, {"w": weights}, background=False) as checkpointer:
         checkpointer.save(1)
     path = max(folder.glob("step-*/*.data"), key=os.path.getsize)
-    monkeypatch.setattr(posix, "_is_cold", lambda *_: cold)
+    monkeypatch.setattr(posix_io, "_is_cold", lambda *_: cold)
     failures = fail(monkeypatch, "preadv", ".data", errno.ESTALE, after=1)
     with open_backend(path.parent).open(path.name, 0, path.stat().st_size) as stream:
         chunks = iter(lambda: bytes(stream.take(700_001)), b"")
