@@ -1,11 +1,11 @@
 """`Checkpointer`, the object that a training script talks to.
 
-To follow a save, go on to `Saver.save` in saving/saver.py. To follow a resume, go on to `Resumer.resume` in
+To follow a save, go on to `Saver._save` in saving/saver.py. To follow a resume, go on to `Resumer.resume` in
 loading/resumer.py, and from there to `Restorer.restore`.
 """
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from concurrent.futures import Future
 from contextlib import suppress
 from types import TracebackType
@@ -36,7 +36,7 @@ from ckptio.state.training import SaveOffer, TrainingState
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
 from ckptio.store.run import Run
-from ckptio.tensors.flatten import FlatState, python_gc_paused
+from ckptio.tensors.flatten import python_gc_paused
 
 
 class Checkpointer:
@@ -94,7 +94,11 @@ class Checkpointer:
         self._listeners = Listeners.for_rank(run.url, world.rank, config.listeners)
         self._job = Job(run, world, what, job_options, self._listeners)
         self._schedule = Schedule(
-            world, self._listeners, save=config.save_interval, snapshot=config.memory_interval
+            world,
+            self._listeners,
+            self._job.outage,
+            save=config.save_interval,
+            snapshot=config.memory_interval,
         )
         with python_gc_paused(), device_timeout(config.timeout):
             self._training = TrainingState(
@@ -165,8 +169,8 @@ class Checkpointer:
         """Restore `state` and the random state in place.
 
         Args:
-            step: The step to go back to. By default it takes the newest checkpoint that is neither damaged nor
-                diverged, and `load_path` if the run has none.
+            step: The step to go back to. By default it takes the newest checkpoint, or the newest snapshot of a job
+                that has crashed, that is neither damaged nor diverged. With neither, it takes `load_path`.
             skip: Entries to leave as they are, which may be missing on either side. A name applies only to
                 checkpoints from before it was put here, so a restart of the same script restores the entry.
 
@@ -188,9 +192,14 @@ class Checkpointer:
         step = None if step is None else check_step(step)
         what = "resume()" if step is None else f"resume({step})"
 
-        agents = self._job.before_resume(what, step)
-        result = self._resumer.resume(what, step, skip_names(skip), postponed, agents)
-        self._job.after_resume(result.lineage if result else Lineage())
+        try:
+            nearby = self._job.before_resume(what, step)
+            result = self._resumer.resume(what, step, skip_names(skip), postponed, nearby)
+            self._job.after_resume(
+                result.lineage if result else Lineage(), result.snapshot if result else None
+            )
+        finally:
+            self._job.end_resume()
 
         self.resumed = result.info if result else None
         resumed_step = result.info.step if result else 0
@@ -212,47 +221,40 @@ class Checkpointer:
             durable: With `False` this takes a snapshot, which stays in memory and is committed only if the job dies.
 
         Returns:
-            A future that completes at the commit, or for a snapshot at the end of the copy.
+            A future that completes at the commit, or for a snapshot once its replicas and files exist.
 
         Raises:
             ConfigError: An argument or `state` is wrong.
             CoordinationError: A rank is absent, or gave another step.
             CheckpointError: A value cannot be stored. Or an earlier save has failed, and this is its error: this
-                call then saves nothing.
+                call has then stored its own step first.
         """
         self._check_open()
         if not durable and not self.config.background:
             raise ConfigError("durable=False needs `background: true`: the agent holds the snapshots.")
-        return self._save(
-            check_step(step), self._training.capture, metrics, durable=durable, despite_failure=False
-        )
-
-    def _save(
-        self,
-        step: int,
-        capture: Callable[[int], FlatState],
-        metrics: Metrics | None,
-        *,
-        durable: bool,
-        despite_failure: bool,
-    ) -> Future[CheckpointInfo]:
-        self._job.dismiss_orphaned_agents()
-        self._schedule.triggers.restart_clocks(durable=durable)
-        return self._job.saver.save(step, capture, metrics, durable=durable, despite_failure=despite_failure)
+        step = check_step(step)
+        self._job.before_save()
+        with self._schedule.triggers.saving(durable=durable):
+            future = self._job.saver.save(step, self._training.capture, metrics, durable=durable)
+        self._job.after_save(future)
+        return future
 
     def maybe_save(self, step: int, *, metrics: Metrics | None = None) -> Future[CheckpointInfo] | None:
         """Save if `save_interval` or `memory_interval` says so. Call it after every step.
+
+        If the storage fails or stalls, training goes on, and a later call tries again (docs/outages.md).
 
         Args:
             step: As for `save`.
             metrics: As for `save`.
 
         Returns:
-            The future of the save, or `None` if none was due.
+            The future of the save, or `None` if none was due or it was put off.
 
         Raises:
             SystemExit: SIGTERM or SIGUSR1 has reached a rank, and this step has been committed.
-            CheckpointError: As from `save`. But it starts the new save first, and then raises an earlier one's error.
+            StorageError: No save has succeeded within `outage_limit`, or the job's first save was denied.
+            CheckpointError: A failure that cannot pass, such as another job on the URL, or that of an earlier `save`.
         """
         return self._maybe_save(step, metrics, is_requested=False)
 
@@ -267,12 +269,13 @@ class Checkpointer:
         if is_requested:
             due = max(due, Due.SAVE)
         self._check_early(due, offer.has_stepped)
-        if not due or (due is Due.SNAPSHOT and not self._job.write_path.can_stage):
+        if not due or (due is Due.SNAPSHOT and not self._job.write_path.has_buffers):
             return None
-        # An earlier failure will probably end the job, which is all the more reason to save this step.
-        future = self._save(
-            step, offer.capture, metrics, durable=due is not Due.SNAPSHOT, despite_failure=True
-        )
+        durable = due is not Due.SNAPSHOT
+        self._job.before_save()
+        with self._schedule.triggers.saving(durable=durable):
+            future = self._job.saver.save_on_schedule(step, offer.capture, metrics, durable=durable)
+        self._job.after_save(future)
         if due is Due.STOP:
             self._job.wait_together(f"maybe_save({step})")
             self._schedule.exit_if_last(step)
@@ -300,7 +303,7 @@ class Checkpointer:
         """Wait until every save so far is committed, and old checkpoints are pruned. A rank may call it alone.
 
         Raises:
-            CheckpointError: A save has failed, and no call has raised its error yet.
+            CheckpointError: As from `close`.
         """
         self._job.wait()
 
@@ -309,7 +312,8 @@ class Checkpointer:
 
         Raises:
             CoordinationError: A rank is absent.
-            CheckpointError: A save has failed, and no call has raised its error yet.
+            CheckpointError: A save has failed, and no call has raised its error yet. For `maybe_save`, only if no
+                later save has made up for it.
         """
         self._close(None)
 
@@ -335,7 +339,7 @@ class Checkpointer:
 
     def _prepare_buffers(self, delay: float) -> None:
         """Have the staging buffers' pages touched and pinned ahead of the first save."""
-        if not self._job.has_agent or self._job.write_path.memory_sources():
+        if not self._job.has_agent or self._job.write_path.agent_with_saves():
             return
         with python_gc_paused(), suppress(CheckpointError):  # The save will say what is wrong.
             self._staged_size = self._staged_size or self._estimate_staged_size()
@@ -361,7 +365,10 @@ def options_for_job(config: Config) -> JobOptions:
         incremental=config.incremental,
         autoresume=config.autoresume,
         background=config.background,
-        snapshots=bool(config.memory_interval),
+        snapshots=config.keeps_snapshots,
+        replicas=config.replicas,
+        local_dir=config.local_dir,
+        outage_limit=config.outage_limit,
         late_copy=config.late_copy,
         storage_options=config.storage_options,
     )

@@ -58,7 +58,7 @@ class SaveStarted(Event):
 
 @dataclass(frozen=True)
 class SaveStaged(Event):
-    """This rank's part is whole in its staging buffer. A snapshot ends here, and a blocking save skips this."""
+    """This rank's part is whole in its staging buffer. A blocking save skips this."""
 
     durable: bool
     """False for a snapshot."""
@@ -77,12 +77,11 @@ class SaveCommitted(Event):
 
 @dataclass(frozen=True)
 class SaveFailed(Event):
-    """A save that had started has failed. Its future raises `error`, and so does the next call, once.
-
-    A snapshot that was dropped because it was torn is raised by its future alone.
-    """
+    """A save has failed, and its future raises `error`."""
 
     error: CheckpointError
+    will_raise: bool = True
+    """Whether the next call raises it too. If not, training goes on, and `maybe_save` soon tries again."""
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,10 @@ def _log_event(url: str, rank: int, event: Event) -> None:
     if isinstance(event, events.SaveFailed) and (
         rank == 0 or isinstance(event.error, CoordinationError | TornSnapshotError)
     ):
-        log.error("The save of step %d failed: %s", event.step, event.error)
+        if event.will_raise:
+            log.error("The save of step %d failed: %s", event.step, event.error)
+        else:
+            log.warning("The save of step %d failed, and training goes on: %s", event.step, event.error)
     if rank != 0:
         return
     match event:

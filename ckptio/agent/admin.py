@@ -1,25 +1,24 @@
 """The admin client: requests to the agents of other jobs on this host, which may have outlived their trainers."""
 
 import os
-from collections.abc import Iterable
-from contextlib import closing
+import time
+from collections.abc import Collection
+from contextlib import closing, suppress
 
 from ckptio.agent import protocol
 from ckptio.agent.buffers import mapped
+from ckptio.format.names import Attempt
+from ckptio.tiers.parts import MemoryCopy, PartCopy
 
 _TIMEOUT = 5
 
 
-def _ask(
-    address: str, message: protocol.Message, timeout: float
-) -> tuple[protocol.Message | None, list[int]]:
-    """Send one request, and return the answer with its descriptors. An agent may exit at any moment: then `None`."""
-    try:
-        with closing(protocol.Connection.to(address, timeout)) as connection:
-            connection.send(message)
-            return connection.receive()
-    except OSError:
-        return None, []
+def _ask(address: str, message: protocol.Message, timeout: float) -> protocol.Message | None:
+    """Send one request, and return the answer. An agent may exit at any moment: then `None`."""
+    with suppress(OSError), closing(protocol.Connection.to(address, timeout)) as connection:
+        connection.send(message)
+        return connection.receive()[0]
+    return None
 
 
 def inquire(address: str, timeout: float = _TIMEOUT, settle: bool = False) -> protocol.Status | None:
@@ -27,31 +26,66 @@ def inquire(address: str, timeout: float = _TIMEOUT, settle: bool = False) -> pr
 
     With `settle`, this waits until the agent has committed what it can of a dead job's saves.
     """
-    answer, _ = _ask(address, protocol.Inquire(settle), timeout)
+    answer = _ask(address, protocol.Inquire(settle), timeout)
     return answer if isinstance(answer, protocol.Status) else None
 
 
-def files_in_memory(addresses: Iterable[str], attempt: str) -> dict[str, memoryview]:
-    """Map what the agents still hold of an attempt: files by path, or an incremental save's pieces by digest.
+def await_rescue(address: str, patience: float, timeout: float) -> protocol.Status | None:
+    """An agent's status, once its ranks have gone and its rescue has done what it can.
 
-    An attempt's name has its job's random id in it, so nothing of another run can come back.
+    Gives `None` after `patience` seconds in which the rescue has not moved on, or after `timeout` in all.
     """
-    memory_sources = {}
-    for address in addresses:
-        answer, fds = _ask(address, protocol.Borrow(attempt), _TIMEOUT)
+    deadline = time.monotonic() + timeout
+    with suppress(OSError), closing(protocol.Connection.to(address, min(patience, timeout))) as connection:
+        connection.send(protocol.AwaitRescue())
+        while time.monotonic() < deadline:
+            answer, _ = connection.receive()
+            if isinstance(answer, protocol.Status):
+                return answer
+    return None
+
+
+class Lease:
+    """The parts in an agent's memory, mapped into this process.
+
+    While the lease lasts, a dead job's agent neither rescues nor exits. If this process dies, it takes both up again.
+    """
+
+    def __init__(self, address: str, job: str, timeout: float) -> None:
+        """`job` is the asker's. Raises `OSError` if the agent has gone, or serves another job that lives."""
+        self.address = address
+        self.copies: list[PartCopy] = []
+        self._connection = protocol.Connection.to(address, timeout)
         try:
-            if isinstance(answer, protocol.Lent):
-                for fd, (size, ranges) in zip(fds, answer.buffers, strict=False):
-                    memory = mapped(fd, size)
-                    memory_sources.update(
-                        {name: memory[start:stop] for name, (start, stop) in ranges.items()}
-                    )
-        finally:
-            for fd in fds:
-                os.close(fd)
-    return memory_sources
+            self._connection.send(protocol.Borrow(job))
+            while copy := self._receive_copy():
+                self.copies.append(copy)
+        except BaseException:
+            self.close()
+            raise
+
+    def _receive_copy(self) -> PartCopy | None:
+        while True:
+            message, fds = self._connection.receive()
+            if isinstance(message, protocol.Status):
+                return None
+            if isinstance(message, protocol.Lent):
+                try:
+                    return MemoryCopy(message.summary, message.record, mapped(fds[0], message.summary.size))
+                finally:
+                    os.close(fds[0])
+
+    def narrow(self, attempts: Collection[Attempt]) -> None:
+        """Free the memory of all other saves, here and in the agent."""
+        self.copies = [copy for copy in self.copies if copy.summary.attempt in attempts]
+        with suppress(OSError):
+            self._connection.send(protocol.Narrow([copy.summary.attempt.number for copy in self.copies]))
+
+    def close(self) -> None:
+        self.copies = []
+        self._connection.close()
 
 
 def dismiss(address: str) -> None:
-    """Have a dead job's agent exit and free its memory, once its rescue is over. A living job's ignores it."""
+    """Have a dead job's agent exit and free its memory. A living job's ignores it."""
     _ask(address, protocol.Dismiss(), _TIMEOUT)

@@ -34,10 +34,11 @@ def memory_file(name: str) -> int:
 
 
 class Buffer:
-    """Memory that another process can map. It has no name, and is freed when its last holder dies."""
+    """Memory that another process can map. It has no path, and is freed when its last holder dies."""
 
-    def __init__(self) -> None:
-        self.fd = memory_file("ckptio-staging")
+    def __init__(self, name: str = "ckptio-staging") -> None:
+        """`name` shows under /proc."""
+        self.fd = memory_file(name)
         self.memory = memoryview(bytearray())
         self.shared = False
         """Once the agent has mapped it, it never shrinks: reading past its end would kill the agent."""

@@ -6,9 +6,10 @@ import socket
 import subprocess
 import sys
 import threading
-import weakref
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 from msgspec import msgpack
 
@@ -19,7 +20,9 @@ from ckptio.log import log
 from ckptio.store.write.manifests import Published
 from ckptio.threads import start_thread
 
-_clients: "weakref.WeakSet[AgentClient]" = weakref.WeakSet()
+_PATIENCE_AT_THE_END = 10.0
+
+_Answer = TypeVar("_Answer", protocol.Written, protocol.Sealed, protocol.Kept)
 
 
 def grace_period() -> float:
@@ -54,42 +57,50 @@ def _spawn_agent(listener_fd: int) -> "subprocess.Popen[bytes]":
         )
 
 
-class AgentClient:
-    """A rank's connection to the agent.
+class AgentEvents(NamedTuple):
+    """What the client's listener thread calls."""
 
-    The training thread makes it and calls `leave`. Any thread may call `send`, `problem` and `written`. Only the
-    client's own listener thread receives: it files each message under the lock, and wakes whoever waits. It also
-    calls `on_loss` when another rank of the node dies.
+    on_loss: Callable[[str], None]
+    """Another rank of the node has died."""
+    on_storage_progress: Callable[[], None]
+    on_securing_progress: Callable[[], None]
+
+
+class AgentClient:
+    """A rank's connection to the agent. Any thread may call any method.
+
+    Only the client's own listener thread receives: it files each answer under the lock, and wakes whoever waits.
     """
 
-    def __init__(self, address: str, rank: int, timeout: float, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, address: str, rank: int, timeout: float, events: AgentEvents) -> None:
         self.address = address
         self._rank = rank
         self._timeout = timeout
-        self._on_loss = on_loss
+        self._events = events
 
         # The listener sets these under the lock.
         self._changed = threading.Condition()
         self._ready: protocol.Ready | None = None
-        self._written: dict[int, protocol.Written] = {}
-        """The agent's reports that nobody has collected yet, by the number of the save."""
+        self._answers: dict[tuple[type, int, int], protocol.Message] = {}
+        """Those that nobody has collected yet, by their class, the number of the save, and the rank."""
+        self._progressed_at = {True: 0.0, False: 0.0}
+        """By `Progress.is_storage`."""
         self._loss: str | None = None
         """Which process of the node died first, as a message."""
 
-        # The training thread sets these.
-        self._leaving = False
+        self._environment = dict(os.environb)
+        """As the agent has it."""
+        self._leaving = threading.Lock()
+        self._has_left = False
         self._process: subprocess.Popen[bytes] | None = None
         """The agent, if this rank started it."""
 
         self._connection = protocol.Connection.to(address, timeout)
-        _clients.add(self)
-        self._connection.send(protocol.Hello(rank))
+        self._connection.send(protocol.Hello(rank, sorted(os.sched_getaffinity(0))))
         self._listener = start_thread("ckptio-agent", self._listen)
 
     @classmethod
-    def start_agent(
-        cls, address: str, setup: protocol.Setup, on_loss: Callable[[str], None]
-    ) -> "AgentClient":
+    def start_agent(cls, address: str, setup: protocol.Setup, events: AgentEvents) -> "AgentClient":
         """Start the node's agent, without waiting for it.
 
         The socket listens before the agent runs, so ranks can connect at once. This rank does so first: the
@@ -99,7 +110,7 @@ class AgentClient:
             listener.bind(address)
             listener.listen(1024)
             setup.listener = listener.fileno()
-            client = cls(address, setup.ranks[0], setup.timeout, on_loss)
+            client = cls(address, setup.ranks[0], setup.timeout, events)
             client._process = process = _spawn_agent(setup.listener)
         assert process.stdin is not None
         with suppress(BrokenPipeError), process.stdin:
@@ -121,28 +132,70 @@ class AgentClient:
         except OSError as error:
             raise CoordinationError(self._loss or self._agent_died()) from error
 
+    def share_environment(self) -> None:
+        """If this rank has started the agent, pass on the variables that have changed since. They may be keys."""
+        if not self._process or (now := dict(os.environb)) == self._environment:
+            return
+        names = {name for name, _ in now.items() ^ self._environment.items()}
+        self._environment = now
+        self.send(protocol.Environment({name: now.get(name) for name in names}))
+
     def written(self, number: int) -> Published:
         """Wait until the node's part of a save is durable, or raise the error that it failed with."""
-        with self._changed:
-            # The agent's own deadline gives the better message, so it gets a moment longer.
-            if not self._changed.wait_for(lambda: number in self._written or self._loss, self._timeout + 3):
-                raise StorageError(
-                    f"The agent of rank {self._rank} on {socket.gethostname()} did not finish writing within "
-                    f"{self._timeout:g} s. If the storage is just slow, raise `timeout`."
-                )
-            written = self._written.get(number)
-            self._written = {later: report for later, report in self._written.items() if later > number}
-        if written is None:
-            raise CoordinationError(self._loss)
+        written = self._await(protocol.Written, number, self._rank)
         if written.error:
             raise errors.rebuild(*written.error)
         assert written.manifest is not None
         return written.manifest
 
+    def sealed(self, number: int) -> protocol.Sealed:
+        """Wait for the first answer to `Seal`."""
+        return self._await(protocol.Sealed, number, self._rank)
+
+    def kept(self, number: int, rank: int) -> None:
+        """Wait until a rank's part is in every tier of this node, or raise the error that kept it out."""
+        self._await(protocol.Kept, number, rank)
+
+    def _await(self, kind: type[_Answer], number: int, rank: int) -> _Answer:
+        """Wait for an answer, for as long as the agent's work on it moves on."""
+        is_storage = kind is protocol.Written
+        started = time.monotonic()
+        with self._changed:
+            while True:
+                kept = self._answers.get((protocol.Kept, number, rank))
+                if isinstance(kept, protocol.Kept) and kept.error and not is_storage:
+                    raise errors.rebuild(*kept.error)
+                answer = self._answers.get((kind, number, rank))
+                if isinstance(answer, kind):
+                    self._answers = {
+                        key: other for key, other in self._answers.items() if not _is_stale(key, kind, number)
+                    }
+                    return answer
+                if self._loss:
+                    raise CoordinationError(self._loss)
+                # The agent's own deadline gives the better message, so it gets a moment longer.
+                deadline = max(started, self._progressed_at[is_storage]) + self._timeout + 3
+                if time.monotonic() > deadline:
+                    raise StorageError(self._note_loss(self._agent_hangs()))
+                self._changed.wait(deadline - time.monotonic())
+
+    def kill_agent(self) -> None:
+        """End the agent that this rank has started, if any, without a rescue."""
+        self._has_left = True
+        if self._process:
+            self._process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_PATIENCE_AT_THE_END)
+
     def leave(self, finished: bool) -> None:
-        """Disconnect. After a finished run the agent exits, and the rank that started it waits for that."""
-        self._leaving = True
-        patience = min(self._timeout, 10)
+        """Disconnect, once. After a finished run the agent exits, and the rank that started it waits for that."""
+        with self._leaving:
+            if self._connection.socket.fileno() != -1:
+                self._leave(finished)
+
+    def _leave(self, finished: bool) -> None:
+        self._has_left = True
+        patience = min(self._timeout, _PATIENCE_AT_THE_END)
         process = self._process
         if process and not self._ready:
             process.kill()  # It has been given nothing yet.
@@ -165,23 +218,48 @@ class AgentClient:
         try:
             while poller.poll():
                 message, _ = self._connection.receive()
-                if isinstance(message, protocol.Lost):
-                    self._on_loss(self._note_loss(f"Rank {message.rank} on {socket.gethostname()} has died."))
+                self._pass_on(message)
                 with self._changed:
-                    if isinstance(message, protocol.Ready):
-                        self._ready = message
-                    elif isinstance(message, protocol.Written):
-                        self._written.setdefault(message.number, message)
+                    self._file(message)
                     self._changed.notify_all()
         except OSError:
+            if self._has_left:
+                self._note_loss("The job has ended, and left its saves to the agents.")
+                return
             self._note_loss(self._agent_died())
-            if self._ready and not self._leaving:
-                log.error("%s", self._agent_died())
+            if self._ready:
+                log.warning("%s", self._agent_died())
+
+    def _pass_on(self, message: protocol.Message) -> None:
+        match message:
+            case protocol.Lost(rank):
+                self._events.on_loss(self._note_loss(f"Rank {rank} on {socket.gethostname()} has died."))
+            case protocol.Progress(is_storage=True):
+                self._events.on_storage_progress()
+            case protocol.Progress(is_storage=False):
+                self._events.on_securing_progress()
+
+    def _file(self, message: protocol.Message) -> None:
+        match message:
+            case protocol.Ready():
+                self._ready = message
+            case protocol.Progress(is_storage):
+                self._progressed_at[is_storage] = time.monotonic()
+            case protocol.Written(number):
+                self._answers.setdefault((protocol.Written, number, self._rank), message)
+            case protocol.Sealed(number, rank) | protocol.Kept(number, rank):
+                self._answers[type(message), number, rank] = message
 
     def _agent_died(self) -> str:
         return (
             f"The agent of rank {self._rank} on {socket.gethostname()} has died. The kernel may have killed it "
             "for lack of memory."
+        )
+
+    def _agent_hangs(self) -> str:
+        return (
+            f"The agent of rank {self._rank} on {socket.gethostname()} made no progress for {self._timeout:g} s, "
+            "and does not say why."
         )
 
     def _note_loss(self, reason: str) -> str:
@@ -192,10 +270,7 @@ class AgentClient:
         return reason
 
 
-def _forget_in_child() -> None:
-    """A forked loader worker must not keep the socket open: the agent takes its closing as the rank's death."""
-    for client in _clients:
-        client._connection.socket.close()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+def _is_stale(key: tuple[type, int, int], kind: type, number: int) -> bool:
+    """Answers of one kind are collected in the order of the saves."""
+    its_kind, its_number, _ = key
+    return its_kind is kind and its_number < number

@@ -7,22 +7,28 @@ A connection is either a rank's, which starts with `Hello` and lasts, or an admi
 | `Hello` | `Ready` |
 | For each save: `Reuse`, `Handover`, and `Advance` while it is still copying | `Written`, unless it is a snapshot |
 | `Persist`, for a snapshot | `Written` |
-| `Done` or `Drop`, when a save has ended | |
+| `Seal`, to secure a save | `Sealed`, and then `Kept` |
+| `Reuse` and `Replica`, for another node's part | `Kept` |
+| `Done` or `Drop`, when a save has ended; `Forget`, to go back | |
+| `Environment`, if that has changed | `Progress`, while its work moves on |
 | `Bye` | `Lost` to the others, if a rank goes without it |
 
 | An admin client sends | The agent answers |
 |---|---|
 | `Inquire` | `Status` |
-| `Borrow` | `Lent` |
+| `AwaitRescue` | `Progress` now and then, and at last `Status` |
+| `Borrow`, and later perhaps `Narrow` | A `Lent` for each part, and then `Status` |
 | `Dismiss` | |
 
-A restarted job may meet the agent of an older release. So the five admin messages keep their names and fields.
+A restarted job may meet the agent of an older release. So `Inquire`, `Status` and `Dismiss` keep their names and
+fields. An agent hangs up on a request that it does not understand.
 """
 
 import os
 import socket
 import struct
 import threading
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -31,11 +37,9 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from ckptio.backends.fsspec_settings import FsspecSettings
-from ckptio.format.names import Attempt
 from ckptio.format.records import digest
-from ckptio.store.commit import Lineage, PendingCommit
 from ckptio.store.write.manifests import Published
-from ckptio.store.write.sections import WritePlan
+from ckptio.tiers.parts import PartRecord, PartSummary
 
 
 class Setup(Struct):
@@ -52,6 +56,7 @@ class Setup(Struct):
     nodes: int
     ranks: list[int]
     """Those of this node."""
+    local_dir: bytes | None = None
     listener: int = -1
     """The descriptor of the listening socket, which the agent inherits."""
 
@@ -64,31 +69,38 @@ class Hello(_AgentMessage):
     """A rank's first message. The answer is `Ready`."""
 
     rank: int
+    cores: list[int] = []
+    """Those that it may run on. The agent takes those of all its ranks."""
 
 
 class Ready(_AgentMessage):
-    """The agent has started. `problem` says why it cannot serve, if it cannot."""
+    """The agent has started. `problem` says why it cannot serve. If it finds one later, it sends this again."""
 
     problem: str | None
 
 
-class Reuse(_AgentMessage):
-    """The rank is about to overwrite a buffer, or has given it up."""
+class Environment(_AgentMessage):
+    """Variables that the rank has changed, such as renewed keys. `None` stands for one that it has deleted."""
 
+    variables: dict[bytes, bytes | None]
+
+
+class Reuse(_AgentMessage):
+    """A buffer for the parts of `rank` is about to be overwritten, or has been given up."""
+
+    rank: int
     slot: int
     gone: bool = False
 
 
 class Handover(_AgentMessage):
-    """A buffer, whose descriptor comes along, holds the rank's part of a save. Rank 0 adds what a commit needs."""
+    """A buffer, whose descriptor comes along, holds the rank's part of a save."""
 
-    attempt: Attempt
+    summary: PartSummary
+    record: PartRecord
     slot: int
     size: int
-    durable: bool
-    write_plan: WritePlan
-    pending_commit: PendingCommit | None
-    lineage: Lineage
+    """Of the buffer."""
     ready: int | None = None
     """If the rank is still copying, how far the buffer is complete."""
 
@@ -115,17 +127,66 @@ class Written(_AgentMessage):
     """As `errors.describe` gives it."""
 
 
+class Progress(_AgentMessage):
+    """The agent's work has moved on: a write to the storage, or else the securing of a save."""
+
+    is_storage: bool
+
+
+class Seal(_AgentMessage):
+    """Seal the rank's part of a save, and write it under `local_dir`."""
+
+    number: int
+    acknowledged: int
+    """The save that must stay on the disk meanwhile."""
+
+
+class Sealed(_AgentMessage):
+    """What the rank sends to its partner, beside the stream."""
+
+    number: int
+    rank: int
+    summary: PartSummary
+    record: bytes
+
+
+class Replica(_AgentMessage):
+    """A buffer, whose descriptor comes along, holds another node's part. Check it, and keep it like a sealed one."""
+
+    summary: PartSummary
+    record: bytes
+    slot: int
+    size: int
+    acknowledged: int
+
+
+class Kept(_AgentMessage):
+    """The part of `rank` is in every tier of this node, unless there is an `error`."""
+
+    number: int
+    rank: int
+    error: tuple[str, str] | None = None
+
+
 class Done(_AgentMessage):
-    """No save up to this one is to be rescued."""
+    """This save is committed, so none up to it is to be rescued."""
 
     number: int
 
 
 class Drop(_AgentMessage):
-    """This save has failed, and must never be committed."""
+    """This save has failed. It must never be committed, unless it is to stay as a snapshot."""
 
     number: int
     error: tuple[str, str]
+    stays: bool = False
+
+
+class Forget(_AgentMessage):
+    """The job goes back to a checkpoint, so its saves that are not committed are of no more use."""
+
+    up_to: int
+    """The number of the last one. Another rank may have handed over the next by the time that this is read."""
 
 
 class Lost(_AgentMessage):
@@ -161,16 +222,28 @@ class Status(_AgentMessage):
     problem: str | None
 
 
-class Borrow(_AgentMessage):
-    """Ask for the buffers that hold an attempt."""
+class AwaitRescue(_AgentMessage):
+    """Ask for the `Status`, once the ranks have gone and the rescue has done what it can."""
 
-    attempt: str
+
+class Borrow(_AgentMessage):
+    """Ask for the parts of a dead job, or of the asker's own. No rescue runs until the asker hangs up."""
+
+    job: str
+    """The asker's."""
 
 
 class Lent(_AgentMessage):
-    """For each descriptor that comes along: its size, and the range in it of each file."""
+    """A part, in the buffer whose descriptor comes along."""
 
-    buffers: list[tuple[int, dict[str, tuple[int, int]]]]
+    summary: PartSummary
+    record: bytes
+
+
+class Narrow(_AgentMessage):
+    """After `Borrow`: free the buffers of all saves but these."""
+
+    numbers: list[int]
 
 
 class Dismiss(_AgentMessage):
@@ -178,15 +251,24 @@ class Dismiss(_AgentMessage):
 
 
 Message = (
-    Hello | Ready | Reuse | Handover | Advance | Persist | Written | Done | Drop | Lost | Bye
-    | Inquire | Status | Borrow | Lent | Dismiss
+    Hello | Ready | Environment | Reuse | Handover | Advance | Persist | Written | Progress
+    | Seal | Sealed | Replica | Kept | Done | Drop | Forget | Lost | Bye
+    | Inquire | Status | AwaitRescue | Borrow | Lent | Narrow | Dismiss
 )  # fmt: skip
 
-MAX_DESCRIPTORS = 250
-"""Linux passes little more than this with one message."""
 _LENGTH_BYTES = 8
 _SEND_BUFFER = 4 << 20
 _DECODER: "msgpack.Decoder[Message]" = msgpack.Decoder(Message)
+_clients_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    """A forked loader worker must not keep a socket open: the agent takes its closing as the rank's death."""
+    for sock in _clients_sockets:
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Connection:
@@ -211,6 +293,7 @@ class Connection:
         except OSError:
             sock.close()
             raise
+        _clients_sockets.add(sock)
         return cls(sock)
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
@@ -225,7 +308,7 @@ class Connection:
 
         Raises `ConnectionError` when the other end has gone.
         """
-        head, fds, _, _ = socket.recv_fds(self.socket, _LENGTH_BYTES, MAX_DESCRIPTORS)
+        head, fds, _, _ = socket.recv_fds(self.socket, _LENGTH_BYTES, maxfds=1)
         try:
             for fd in fds:
                 os.set_inheritable(fd, False)

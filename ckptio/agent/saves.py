@@ -1,4 +1,4 @@
-"""A save as one node's agent holds it."""
+"""The saves that one node's agent holds: the parts of its own ranks, and replicas of other nodes' parts."""
 
 import os
 import threading
@@ -6,14 +6,23 @@ import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import msgpack
+from msgspec.structs import replace
+
 from ckptio.agent.buffers import mapped
-from ckptio.errors import CoordinationError
+from ckptio.errors import CoordinationError, CorruptError
 from ckptio.format.names import Attempt
-from ckptio.store.commit import Lineage, PendingCommit
+from ckptio.format.records import BLOCK, digest
 from ckptio.store.run import Run
-from ckptio.store.write.divergence import has_diverged
+from ckptio.store.write.divergence import FloatSpan, has_diverged
+from ckptio.store.write.files import checksums
 from ckptio.store.write.manifests import Published, publish_node
-from ckptio.store.write.sections import DigestRanges, WritePlan, write_sections
+from ckptio.store.write.sections import write_sections
+from ckptio.threads import in_parallel
+from ckptio.tiers.parts import MemoryCopy, PartRecord, PartSummary
+
+_SCAN_TASK = 32 * BLOCK
+_MOST_SCAN_THREADS = 8
 
 
 class MappedBuffer:
@@ -50,7 +59,7 @@ class ArrivingStream:
             self._changed.notify_all()
 
     def cut_off(self, reason: str) -> None:
-        """Say that no more will come. A `view` beyond what has arrived then raises."""
+        """End the write that reads it: `view` raises from now on."""
         with self._changed:
             self._failure = reason
             self._changed.notify_all()
@@ -58,65 +67,105 @@ class ArrivingStream:
     def view(self, start: int, stop: int, room: memoryview) -> memoryview:
         """A range of the stream, once it has arrived."""
         with self._changed:  # The writer that calls this has the deadline.
-            while self._ready is not None and stop > self._ready:
-                if self._failure:
-                    raise CoordinationError(self._failure)
-                self._changed.wait()
+            self._changed.wait_for(lambda: self._failure or self._ready is None or stop <= self._ready)
+            if self._failure:
+                raise CoordinationError(self._failure)
         return self.buffer.memory[start:stop]
 
 
-class RankPart(NamedTuple):
-    """What one rank has handed over for a save."""
+class _Scan(NamedTuple):
+    crcs: list[int]
+    diverged: bool
 
-    write_plan: WritePlan
-    stream: ArrivingStream
+
+def _scan(data: memoryview, trained: list[FloatSpan], timeout: float) -> _Scan:
+    """Compute the checksums and look for NaN, each while a block is in the CPU's cache."""
+
+    def scan_from(first: int) -> _Scan:
+        crcs: list[int] = []
+        diverged = False
+        for start in range(first, min(first + _SCAN_TASK, len(data)), BLOCK):
+            block = data[start : start + BLOCK]
+            crcs += checksums(block)
+            diverged = diverged or has_diverged(trained, block, start)
+        return _Scan(crcs, diverged)
+
+    threads = min(len(os.sched_getaffinity(0)), _MOST_SCAN_THREADS)
+    scans = in_parallel(scan_from, range(0, len(data), _SCAN_TASK), threads, timeout, "Checking a snapshot")
+    return _Scan([crc for scan in scans for crc in scan.crcs], any(scan.diverged for scan in scans))
+
+
+class HeldPart:
+    """A part in a buffer. It is *sealed* once its record has the checksums, and it may then be copied."""
+
+    def __init__(self, summary: PartSummary, record: PartRecord, stream: ArrivingStream) -> None:
+        self.summary = summary
+        self.record = record
+        self.stream = stream
+        self.encoded_record = b""
+        """Empty until it is sealed."""
+        self._sealing = threading.Lock()
+
+    @classmethod
+    def replica(cls, summary: PartSummary, record: bytes, buffer: MappedBuffer, timeout: float) -> "HeldPart":
+        """A part that another node has sealed. Raises `CorruptError` if it was damaged on its way."""
+        copy = MemoryCopy(summary, record, buffer.memory)
+        part = cls(summary, copy.record(), ArrivingStream(buffer, ready=None))
+        part.encoded_record = record
+        if _scan(part.data, [], timeout).crcs != part.record.crcs:
+            raise CorruptError(
+                f"Rank {summary.rank}'s part of step {summary.attempt.step} was damaged on its way to its partner."
+            )
+        return part
+
+    @property
+    def data(self) -> memoryview:
+        return self.stream.buffer.memory[: self.summary.size]
+
+    def seal(self, timeout: float) -> None:
+        """Once the stream is complete. Only the first call does anything."""
+        with self._sealing:
+            if self.encoded_record:
+                return
+            crcs, diverged = _scan(self.data, self.record.write_plan.trained, timeout)
+            self.encoded_record = encoded = msgpack.encode(replace(self.record, crcs=crcs))
+            self.summary = replace(
+                self.summary, diverged=diverged, record_digest=digest(encoded), record_size=len(encoded)
+            )
+
+    def as_copy(self) -> MemoryCopy:
+        with self._sealing:
+            return MemoryCopy(self.summary, self.encoded_record, self.data)
 
 
 @dataclass
 class NodeSave:
-    """The parts of one save that the ranks of a node have handed over."""
+    """The parts of one save that the ranks of a node have handed over, and the node's write of them."""
 
     attempt: Attempt
     durable: bool
     """False for a snapshot, which is written only on request or after a crash."""
-    parts: dict[int, RankPart] = field(default_factory=dict)
+    parts: dict[int, HeldPart] = field(default_factory=dict)
     """By rank."""
-    pending_commit: PendingCommit | None = None
-    """Only on the node of rank 0, like `lineage`."""
-    lineage: Lineage = field(default_factory=Lineage)
     manifest: Published | None = None
     """The node's, once it has been written."""
-    _digest_ranges: DigestRanges = field(default_factory=dict)
+    has_failed: bool = False
+    """Whether its write has failed on some node. Its folder may be swept, so it can only get a new name."""
     _writing: threading.Lock = field(default_factory=threading.Lock)
 
     def write(self, run: Run, node: int) -> Published:
-        """Write the node's files and its manifest, once. A rescue that asks meanwhile waits for that write."""
+        """Write the node's files and its manifest."""
         with self._writing:
-            if self.manifest is None:
-                parts = [self.parts[rank] for rank in sorted(self.parts)]
-                sections = write_sections(run, str(self.attempt), parts, self._digest_ranges)
-                self.manifest = publish_node(run, str(self.attempt), node, sections)
+            parts = [(part.record.write_plan, part.stream) for _, part in sorted(dict(self.parts).items())]
+            sections = write_sections(run, str(self.attempt), parts)
+            self.manifest = publish_node(run, str(self.attempt), node, sections)
             return self.manifest
 
-    def has_diverged(self) -> bool:
-        """Whether the buffers hold NaN or infinity in a trained parameter. The save must be whole."""
-        parts = self.parts.values()
-        return any(has_diverged(part.write_plan.trained, part.stream.buffer.memory) for part in parts)
+    def await_write(self) -> Published | None:
+        """Wait for a write that is under way. Gives the manifest, if the node has published one."""
+        with self._writing:
+            return self.manifest
 
-    def cut_off(self, reason: str) -> None:
-        for part in self.parts.values():
+    def stop_writing(self, reason: str) -> None:
+        for part in list(self.parts.values()):
             part.stream.cut_off(reason)
-
-    def ranges_in_buffer(self, rank: int) -> dict[str, tuple[int, int]]:
-        """What a restart can read from a rank's buffer, and where it lies.
-
-        These are the files that are one range of the buffer, by path, or an incremental save's pieces, by digest.
-        """
-        placement = self.parts[rank].write_plan.placement
-        if placement.incremental:
-            return self._digest_ranges[rank]() if rank in self._digest_ranges else {}
-        return {
-            f"{self.attempt}/{outline.path}": outline.parts[0]
-            for outline in placement.files
-            if len(outline.parts) == 1 and isinstance(outline.parts[0], tuple)
-        }

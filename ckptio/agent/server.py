@@ -2,36 +2,40 @@
 
 | Thread | Does |
 |---|---|
-| Main | Waits until the ranks have gone, runs the rescue, and keeps the buffers for a restart |
+| Main | Waits until the ranks have gone, and then until no restart can need the buffers (orphan.py) |
 | Acceptor | Starts a thread for each connection |
 | One for each rank | Applies that rank's messages to the saves |
-| One for each admin client | Answers its one request |
+| One for each admin client | Answers its request |
 | Writer | Writes the queued saves, one at a time, and tells the ranks |
+| Keeper, one for each part | Secures it (securing.py) |
+| Rescuer | After a crash, commits what it can (rescue.py) |
 """
 
 import os
 import select
 import socket
 import threading
+import time
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
 
 from ckptio import errors
 from ckptio.agent import protocol
+from ckptio.agent.orphan import Orphan
 from ckptio.agent.protocol import Connection, Message
-from ckptio.agent.rescue import Rescue
-from ckptio.agent.saves import ArrivingStream, MappedBuffer, NodeSave, RankPart
+from ckptio.agent.saves import NodeSave
+from ckptio.agent.securing import Keeper
+from ckptio.agent.shelf import Shelf
+from ckptio.errors import AccessDeniedError, StorageError
 from ckptio.store.run import Run
-from ckptio.threads import start_thread
+from ckptio.threads import giving_up_after, on_progress, start_thread
 
-
-class _MappedSlot(NamedTuple):
-    """One of a rank's buffers, and the number of the last save in it."""
-
-    buffer: MappedBuffer
-    number: int
+_PATIENCE_AT_THE_START = 3.0
+"""Seconds for the first look at the storage. The first save waits for it, and an outage must not hold that up."""
+_SECONDS_BETWEEN_REPORTS = 0.2
 
 
 class Agent:
@@ -39,44 +43,49 @@ class Agent:
 
     def __init__(self, setup: protocol.Setup) -> None:
         self._setup = setup
+        self._shelf = Shelf(setup.ranks)
 
         # Every thread takes this lock to touch the attributes below. None waits for the storage while it has it.
         self._changed = threading.Condition()
         self._ranks: dict[int, Connection] = {}
+        self._cores: set[int] = set()
         self._left: dict[int, bool] = {}
         """For each rank that has gone, whether it said that the run had finished."""
-        self._saves: dict[int, NodeSave] = {}
-        """The saves that the buffers hold, by number."""
-        self._slots: dict[tuple[int, int], _MappedSlot] = {}
-        """By rank and slot."""
         self._write_queue: deque[NodeSave] = deque()
-        self._done_up_to = 0
-        """No save up to this number is to be rescued."""
 
-        # Admin clients set these for the main thread.
-        self._hurry = threading.Event()
-        self._dismissed = threading.Event()
-
-        # Only the main thread sets these.
-        self._rescue_ended = threading.Event()
+        self._reported_at = {True: 0.0, False: 0.0}
+        """By `Progress.is_storage`."""
         self._run: Run | None = None
+        self._has_seen_job = False
         self._problem: str | None = None
-        """Why the agent cannot serve, or why its rescue failed."""
+        """Why the agent cannot serve."""
         try:
             self._open_run()
         except Exception as error:
             self._problem = errors.describe(error)[1]
+        self._url = self._run.url if self._run else ""
+        self._keeper = Keeper(setup, self._url, self._shelf, partial(self._report_progress, is_storage=False))
+        self._orphan = Orphan(self._run, setup, self._shelf)
 
     def _open_run(self) -> None:
         setup = self._setup
         if setup.fsspec_settings:
             setup.fsspec_settings.install()
         self._run = Run(os.fsdecode(setup.url), setup.storage_options, setup.timeout)
-        # This also connects, so that the first save does not have to.
-        if not self._run.shows_job(setup.job):
+        try:
+            with giving_up_after(_PATIENCE_AT_THE_START):
+                self._look_for_job(self._run)  # This also connects, so that the first save does not have to.
+        except StorageError as error:  # Unless it is denied, the first write looks again.
+            if isinstance(error, AccessDeniedError):
+                raise
+
+    def _look_for_job(self, run: Run) -> None:
+        """One URL can lead the agent elsewhere than the ranks, and its files would then be missing."""
+        self._has_seen_job = run.shows_job(self._setup.job)
+        if not self._has_seen_job:
             self._problem = (
                 f"The agent on {socket.gethostname()} does not see the file that this job has just written to "
-                f"{self._run.url}. Put whatever chooses the storage in `storage_options`."
+                f"{run.url}. Put whatever chooses the storage in `storage_options`."
             )
 
     # The main thread
@@ -85,38 +94,45 @@ class Agent:
         """Return when the process may exit."""
         start_thread("ckptio-acceptor", self._accept)
         start_thread("ckptio-writer", self._write_queued_saves)
-        # The rescue starts without waiting for a write: the other nodes must hear that this one is alive.
         with self._changed:
             self._changed.wait_for(self._all_ranks_left)
             run_finished = all(self._left.values())
-            whole = [save for _, save in sorted(self._saves.items()) if self._is_whole(save)]
-            uncommitted = [save for save in whole if save.attempt.number > self._done_up_to]
-        if run_finished or self._run is None:
-            return
-        try:
-            Rescue(self._run, self._setup, self._hurry).run(uncommitted)
-        except Exception as error:
-            self._problem = errors.describe(error)[1]
-        self._rescue_ended.set()
-        if whole:
-            self._dismissed.wait(self._setup.grace)
+        self._keeper.close(finished=run_finished)
+        if not run_finished:
+            self._orphan.live()
 
     # The writer
 
     def _write_queued_saves(self) -> None:
         while save := self._next_to_write():
-            assert self._run is not None
             number = save.attempt.number
             try:
-                self._tell_ranks(protocol.Written(number, save.write(self._run, self._setup.node)))
+                with on_progress(partial(self._report_progress, is_storage=True)):
+                    self._write(save)
             except Exception as error:
-                self._drop(number, errors.describe(error))
+                self._fail(number, errors.describe(error), stays=True)  # The ranks say whether it may stay.
 
     def _next_to_write(self) -> NodeSave | None:
         """Wait for a queued save. `None` once the ranks have gone: the rescue writes the rest."""
         with self._changed:
             self._changed.wait_for(lambda: self._write_queue or self._all_ranks_left())
             return None if self._all_ranks_left() else self._write_queue.popleft()
+
+    def _write(self, save: NodeSave) -> None:
+        assert self._run is not None
+        if not self._has_seen_job:
+            self._look_for_job(self._run)
+        if self._problem:
+            self._tell_ranks(protocol.Ready(self._problem))
+            raise StorageError(self._problem)
+        self._tell_ranks(protocol.Written(save.attempt.number, save.write(self._run, self._setup.node)))
+        self._seal_unless_stored_as_stream(save)
+
+    def _seal_unless_stored_as_stream(self, save: NodeSave) -> None:
+        """A resume could not check such a part against the checksums in the storage."""
+        for part in list(save.parts.values()):
+            if save.manifest and not part.summary.files_are_stream:
+                part.seal(self._setup.timeout)
 
     # The acceptor
 
@@ -133,26 +149,24 @@ class Agent:
         with connection.socket, suppress(OSError):
             message, _ = connection.receive()
             if isinstance(message, protocol.Hello):
-                self._serve_rank(message.rank, connection)
+                self._serve_rank(message, connection)
             else:
                 self._serve_admin(message, connection)
 
     # A rank's thread
 
-    def _serve_rank(self, rank: int, connection: Connection) -> None:
+    def _serve_rank(self, hello: protocol.Hello, connection: Connection) -> None:
+        rank = hello.rank
         with self._changed:
             self._ranks[rank] = connection
+            self._cores.update(hello.cores)
+            _run_on(self._cores)
         message: Message | None = None
         try:
-            with suppress(OSError):  # A rank that has already died may have left saves in the socket.
-                connection.send(protocol.Ready(self._problem))
+            _send(connection, protocol.Ready(self._problem))  # A dead rank may have left saves in the socket.
             while not isinstance(message, protocol.Bye):
                 message, fds = connection.receive()
-                if isinstance(message, protocol.Drop):  # Outside the lock, since it sends to every rank.
-                    self._drop(message.number, message.error)
-                with self._changed:
-                    self._apply(rank, message, fds)
-                    self._changed.notify_all()
+                self._apply(rank, message, fds, connection)
         finally:
             if isinstance(message, protocol.Bye):
                 self._remove_rank(rank, finished=message.finished)
@@ -160,98 +174,102 @@ class Agent:
                 self._remove_rank(rank, finished=False)
                 self._tell_ranks(protocol.Lost(rank))
 
-    def _apply(self, rank: int, message: Message, fds: list[int]) -> None:
-        """Change the saves as a rank's message says, under the lock. One about a dropped save is ignored."""
+    def _apply(self, rank: int, message: Message, fds: list[int], connection: Connection) -> None:
+        """Do as a rank's message says. One about a save that was dropped is ignored."""
+        shelf = self._shelf
         match message:
-            case protocol.Reuse(slot, gone) if (rank, slot) in self._slots:
-                if save := self._saves.pop(self._slots[rank, slot].number, None):
-                    save.cut_off("The save was given up.")
-                if gone:
-                    del self._slots[rank, slot]
+            case protocol.Environment(variables):
+                _update_environment(variables)
+            case protocol.Reuse(its_rank, slot, gone):
+                shelf.vacate(its_rank, slot, gone=gone)
             case protocol.Handover():
-                self._take_over(rank, message, fds[0])
-            case protocol.Advance(number, ready) if number in self._saves:
-                if part := self._saves[number].parts.get(rank):
-                    part.stream.advance(ready)
-            case protocol.Persist(number) if number in self._saves and not self._saves[number].durable:
-                self._saves[number].durable = True
-                self._queue_if_due(self._saves[number])
+                with self._changed:
+                    self._queue_if_due(shelf.add_own(message, fds[0]))
+            case protocol.Advance(number, ready) if (save := shelf.save(number)) and rank in save.parts:
+                save.parts[rank].stream.advance(ready)
+            case protocol.Persist(number):
+                self._persist(number, rank)
+            case protocol.Seal():
+                self._keeper.seal(message, rank, partial(_send, connection))
+            case protocol.Replica():
+                self._keeper.keep_replica(message, fds[0], partial(_send, connection))
             case protocol.Done(number):
-                self._done_up_to = max(self._done_up_to, number)
+                shelf.done_up_to = max(shelf.done_up_to, number)
+            case protocol.Drop(number, error, stays):
+                self._fail(number, error, stays=stays)
+            case protocol.Forget(up_to):
+                shelf.forget(range(shelf.done_up_to + 1, up_to + 1))
+                self._keeper.clear_disk(up_to=up_to, but=shelf.done_up_to)
 
-    def _take_over(self, rank: int, handover: protocol.Handover, fd: int) -> None:
-        """Add a rank's part to its save."""
-        number = handover.attempt.number
-        known = self._slots.get((rank, handover.slot))
-        if known and known.buffer.size == handover.size:
-            # Mapping a buffer anew would cost a page fault for all of it, at every save.
-            buffer = known.buffer
-            os.close(fd)
-        else:
-            buffer = MappedBuffer(fd, handover.size)
-        self._slots[rank, handover.slot] = _MappedSlot(buffer, number)
-
-        save = self._saves.setdefault(number, NodeSave(handover.attempt, handover.durable))
-        save.parts[rank] = RankPart(handover.write_plan, ArrivingStream(buffer, handover.ready))
-        if handover.pending_commit:
-            save.pending_commit = handover.pending_commit
-            save.lineage = handover.lineage
-        self._queue_if_due(save)
+    def _persist(self, number: int, rank: int) -> None:
+        with self._changed:
+            save = self._shelf.save(number)
+            if save and rank in save.parts:
+                if not save.durable:
+                    save.durable = True
+                    self._queue_if_due(save)
+                return
+        lost = errors.CoordinationError(f"The agent of rank {rank} no longer has that snapshot.")
+        self._fail(number, errors.describe(lost), stays=True)
 
     def _queue_if_due(self, save: NodeSave) -> None:
-        """A save to storage is written once every rank has handed it over, even if some are still copying."""
-        if save.durable and len(save.parts) == len(self._setup.ranks):
+        """Under the lock. A save to storage is written once every rank has handed it over."""
+        if save.durable and self._shelf.is_handed_over(save):
             self._write_queue.append(save)
+            self._changed.notify_all()
 
     def _remove_rank(self, rank: int, finished: bool) -> None:
+        for save in self._shelf.saves():
+            part = save.parts.get(rank)
+            if part and not part.stream.complete:
+                part.stream.cut_off(f"Rank {rank} on {socket.gethostname()} has died.")
         with self._changed:
             del self._ranks[rank]
             self._left[rank] = finished
-            for save in self._saves.values():
-                if rank in save.parts:
-                    save.parts[rank].stream.cut_off(f"Rank {rank} on {socket.gethostname()} has died.")
             self._changed.notify_all()
 
     # An admin client's thread
 
     def _serve_admin(self, message: Message, connection: Connection) -> None:
+        orphaned = self._all_ranks_hung_up()
         match message:
             case protocol.Inquire(settle):
-                orphaned = self._all_ranks_hung_up()
                 if settle and orphaned:
-                    self._hurry.set()
-                    self._rescue_ended.wait()
+                    self._orphan.await_rescue(report=lambda: None)
                 connection.send(self._status(orphaned))
-            case protocol.Borrow(attempt):
-                self._share_buffers(attempt, connection)
-            case protocol.Dismiss() if self._all_ranks_hung_up():
-                self._hurry.set()
-                self._dismissed.set()
+            case protocol.AwaitRescue():
+                self._orphan.await_rescue(report=partial(connection.send, protocol.Progress(is_storage=True)))
+                connection.send(self._status(orphaned=True))
+            case protocol.Borrow() if orphaned:
+                with self._orphan.lending(
+                    report=partial(connection.send, protocol.Progress(is_storage=False))
+                ):
+                    self._lend(connection, orphaned)
+                    while isinstance(request := connection.receive()[0], protocol.Narrow):
+                        self._orphan.narrow(request.numbers)
+            case protocol.Borrow(job) if job == self._setup.job:
+                for save in self._shelf.saves():
+                    self._seal_unless_stored_as_stream(save)
+                self._lend(connection, orphaned)
+            case protocol.Dismiss() if orphaned:
+                self._orphan.dismiss()
+
+    def _lend(self, connection: Connection, orphaned: bool) -> None:
+        for part in self._shelf.complete_parts():
+            copy = part.as_copy()
+            connection.send(protocol.Lent(copy.summary, copy.encoded_record()), [part.stream.buffer.fd])
+        connection.send(self._status(orphaned))
 
     def _status(self, orphaned: bool) -> protocol.Status:
-        with self._changed:
-            return protocol.Status(
-                pid=os.getpid(),
-                url=errors.sendable(self._run.url) if self._run else "",
-                job=self._setup.job,
-                orphaned=orphaned,
-                memory=sum(slot.buffer.size for slot in self._slots.values()),
-                steps=sorted(save.attempt.step for save in self._saves.values() if self._is_whole(save)),
-                problem=self._problem,
-            )
-
-    def _share_buffers(self, attempt: str, connection: Connection) -> None:
-        """Send the descriptors of the buffers that hold an attempt, with the place of each file in them."""
-        with self._changed:
-            saves = [save for save in self._saves.values() if str(save.attempt) == attempt]
-            shared = [
-                (part.stream.buffer, save.ranges_in_buffer(rank))
-                for save in saves
-                for rank, part in save.parts.items()
-            ]
-        shared = shared[: protocol.MAX_DESCRIPTORS]
-        answer = protocol.Lent([(buffer.size, ranges) for buffer, ranges in shared])
-        connection.send(answer, [buffer.fd for buffer, _ in shared])
+        return protocol.Status(
+            pid=os.getpid(),
+            url=errors.sendable(self._url),
+            job=self._setup.job,
+            orphaned=orphaned,
+            memory=self._shelf.memory,
+            steps=self._shelf.whole_steps(),
+            problem=self._orphan.problem or self._problem,
+        )
 
     def _all_ranks_hung_up(self) -> bool:
         """Whether every rank has closed its connection, even if its last messages are still unread."""
@@ -263,26 +281,54 @@ class Agent:
 
     # Any thread
 
-    def _drop(self, number: int, error: tuple[str, str]) -> None:
-        """Forget a failed save, so that no rescue commits it, and tell the ranks why it failed."""
+    def _fail(self, number: int, error: tuple[str, str], *, stays: bool) -> None:
+        """End a save's write, and tell the ranks why. Unless it `stays` as a snapshot, no rescue commits it."""
         with self._changed:
-            dropped = self._saves.pop(number, None)
             self._write_queue = deque(save for save in self._write_queue if save.attempt.number != number)
+        save = self._shelf.save(number)
+        if save:
+            save.has_failed = True
         self._tell_ranks(protocol.Written(number, manifest=None, error=error))
-        if dropped:
-            dropped.cut_off(error[1])
+        if save:
+            save.stop_writing(error[1])
+        if not stays:
+            self._shelf.forget([number])
+
+    def _report_progress(self, *, is_storage: bool) -> None:
+        if is_storage:
+            self._orphan.note_progress()  # The write that is under way at a crash goes on.
+        now = time.monotonic()
+        if now - self._reported_at[is_storage] > _SECONDS_BETWEEN_REPORTS:
+            self._reported_at[is_storage] = now
+            self._tell_ranks(protocol.Progress(is_storage))
 
     def _tell_ranks(self, message: Message) -> None:
         with self._changed:
             connections = list(self._ranks.values())
         for connection in connections:
-            with suppress(OSError):
-                connection.send(message)
+            _send(connection, message)
 
     def _all_ranks_left(self) -> bool:
         """Whether every rank has gone, and all its messages have been applied. Call it under the lock."""
         return bool(self._left) and not self._ranks
 
-    def _is_whole(self, save: NodeSave) -> bool:
-        """Whether every rank of the node has copied all its part. Call it under the lock."""
-        return sum(part.stream.complete for part in save.parts.values()) == len(self._setup.ranks)
+
+def _send(connection: Connection, message: Message) -> None:
+    """The thread that receives from a rank notices its death."""
+    with suppress(OSError):
+        connection.send(message)
+
+
+def _run_on(cores: Iterable[int]) -> None:
+    """Launchers bind each rank to a few cores, and the agent has inherited those of one. Each thread has its own."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            os.sched_setaffinity(int(thread.name), cores)
+
+
+def _update_environment(variables: dict[bytes, bytes | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environb.pop(name, None)
+        else:
+            os.environb[name] = value

@@ -17,6 +17,7 @@ from ckptio.config import parsers
 from ckptio.errors import ConfigError
 from ckptio.events import Listener
 from ckptio.retention.policy import Best
+from ckptio.saving.outage import DEFAULT_LIMIT
 from ckptio.store.run import DEFAULT_TIMEOUT
 from ckptio.store.writers import Writer, check_options, find_writer
 
@@ -119,7 +120,7 @@ class Config:
     compression: Annotated[str, parsers.compression] = "none"
     incremental: Annotated[bool, parsers.switch] = False
     timeout: Annotated[float, parsers.seconds] = DEFAULT_TIMEOUT
-    outage_limit: Annotated[float, parsers.seconds_or_zero] = 3600.0
+    outage_limit: Annotated[float, parsers.seconds_or_zero] = DEFAULT_LIMIT
     storage_options: Annotated[Mapping[str, Any], parsers.storage_options] = field(
         default_factory=dict, repr=False
     )

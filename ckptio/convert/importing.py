@@ -61,6 +61,7 @@ def import_foreign(
         )
         job.committer.before_save(step)
         job.blocking_path.write_and_commit(save, stream)
+        job.wait()  # This raises its failure.
     assert save.commit is not None
     return save.commit
 

@@ -54,6 +54,8 @@ class Commit(Struct, kw_only=True, omit_defaults=True, frozen=True):
     abandoned: list[Count] = []
     needs: list[str] = []
     rescued: bool = False
+    origin: str = ""
+    """If a dead job's save was written under a new name: the name that this job gave it."""
     imported: bool = False
     diverged: bool = False
     """A trained parameter holds NaN or infinity, and did not when training began."""

@@ -1,10 +1,11 @@
 """The first phase of a load: choose a commit, and another if that one is damaged."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptio import events
 from ckptio.distributed.world import World
-from ckptio.errors import CorruptError, NotFoundError, sendable
+from ckptio.errors import CorruptError, PrunedError, sendable
 from ckptio.format.records import Commit
 from ckptio.listeners import Listeners
 from ckptio.log import log
@@ -30,7 +31,9 @@ class Chooser:
         listeners: Listeners,
         *,
         may_fall_back: bool,
+        damage: Sequence[str] = (),
     ) -> None:
+        """`damage` is what was wrong with the snapshots that were tried first."""
         self._url = run.url
         self._newest = sequences[-1]
         self._step = step
@@ -38,7 +41,7 @@ class Chooser:
         self._listeners = listeners
         self._may_fall_back = may_fall_back
         self._candidates = candidates(run, sequences, step)
-        self._damage: list[str] = []
+        self._damage = list(damage)
 
     def choose(self, what: str) -> Commit:
         """The next commit to try. All ranks call this."""
@@ -60,6 +63,6 @@ class Chooser:
                 return _Choice(candidate, tuple(self._damage))
             self.note_damage(candidate)
         if not self._damage:
-            raise NotFoundError(f"The checkpoints at {self._url} were deleted while they were being read.")
+            raise PrunedError(f"The checkpoints at {self._url} were deleted while they were being read.")
         which = "Every checkpoint" if self._step is None else f"Step {self._step}"
         raise CorruptError(f"{which} at {self._url} is damaged. {' '.join(self._damage[:3])}")

@@ -1,26 +1,32 @@
-"""The phases of a load. `Restorer.restore` lists them, and docs/architecture.md draws them."""
+"""The phases of a load. `Restorer._restore` lists them, and docs/architecture.md draws them."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from ckptio import events
 from ckptio.device import accelerator
 from ckptio.device.waits import device_timeout, wait_for_queued_work
 from ckptio.distributed.world import RankAndSize, World
-from ckptio.errors import CheckpointError, CorruptError, StateMismatchError
+from ckptio.errors import CheckpointError, CorruptError, StateMismatchError, sendable
+from ckptio.format import names
 from ckptio.format.records import Commit
 from ckptio.listeners import Listeners
 from ckptio.loading import mismatches
 from ckptio.loading.choice import Chooser
 from ckptio.loading.reading import read_tensors
+from ckptio.log import log
 from ckptio.retention.policy import abandoning
+from ckptio.saving.nearby import NearbySaves, Uncommitted
 from ckptio.state.load_context import LoadContext
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
+from ckptio.store.newest import retrying_if_pruned
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.run import Run
 from ckptio.tensors.flatten import python_gc_paused
@@ -34,6 +40,8 @@ class LoadResult(NamedTuple):
     info: CheckpointInfo
     lineage: Lineage
     """What the job's next commit follows."""
+    snapshot: Uncommitted | None = None
+    """The dead job's save that was restored, if it has no commit yet."""
 
 
 class _Filled(NamedTuple):
@@ -57,14 +65,14 @@ class Restorer:
         *,
         cast: bool = False,
         alone_as: RankAndSize | None = None,
-        agents: Sequence[str] = (),
+        nearby: NearbySaves | None = None,
     ) -> None:
         """
         Args:
             what: Names the user's call, for messages.
             cast: Whether a tensor may get another floating-point dtype than was saved.
             alone_as: For a process that loads by itself, though it is one of several ranks: which one it is.
-            agents: The addresses of agents whose memory may hold the checkpoint.
+            nearby: The saves that the nodes have in memory or on their disks.
         """
         self.world = world
         self.what = what
@@ -72,26 +80,69 @@ class Restorer:
         self._listeners = listeners
         self._cast = cast
         self._alone_as = alone_as
-        self._agents = agents
+        self._nearby = nearby or NearbySaves(world)
 
     def restore(self, run: Run, step: int | None) -> LoadResult | None:
         """Restore the checkpoint of `step`, or the newest. `None` means that a successful listing showed no commit."""
+        if step is None:
+            return retrying_if_pruned(partial(self._restore, run, step))
+        return self._restore(run, step)
+
+    def _restore(self, run: Run, step: int | None) -> LoadResult | None:
         started = time.monotonic()
+        damage: list[str] = []
+
+        # 1. Choose: first the dead job's saves that are newer than any commit.
+        for snapshot in self._nearby.uncommitted:
+            if damage:
+                self._listeners.emit(events.FellBack(snapshot.save.attempt.step, tuple(damage)))
+            try:
+                checkpoint = self._nearby.snapshot(run, self.what, snapshot.save)
+                filled = self._fill(checkpoint)  # Phases 2 to 4.
+            except CorruptError as error:  # All ranks raise it, so all fall back together.
+                damage.append(self._note_damaged_snapshot(error))
+                continue
+            info = replace(CheckpointInfo.of(run.url, checkpoint.commit), sequence=None)
+            return LoadResult(self._apply(filled, info, started), snapshot.lineage, snapshot)  # Phase 5.
+
+        # Then rank 0 names the best commit that is left.
         sequences = self.world.main.ask_leader(self.what, run.sequences)
+        if damage and not sequences:
+            raise CorruptError(
+                f"{run.url} has no checkpoint, and its snapshots are damaged. {damage[0]} To start anew, delete "
+                f"{run.where(names.JOBS)}."
+            )
         if not sequences:
             return None
         # Falling back by itself, a rank that loads alone might end up at another step than the others.
-        chooser = Chooser(run, sequences, step, self.world, self._listeners, may_fall_back=not self._alone_as)
+        chooser = Chooser(
+            run, sequences, step, self.world, self._listeners, may_fall_back=not self._alone_as, damage=damage
+        )
         while True:
-            # 1. Choose: rank 0 names the best commit that is left.
             commit = chooser.choose(self.what)
             try:
-                filled = self._fill(Checkpoint(run, commit))  # Phases 2 to 4.
+                filled = self._fill_from_commit(run, commit)
                 break
-            except CorruptError as error:  # All ranks raise it, so all fall back together.
+            except CorruptError as error:
                 chooser.note_damage(error)
-        info = self._apply(filled, CheckpointInfo.of(run.url, commit), started)  # Phase 5.
+        info = self._apply(filled, CheckpointInfo.of(run.url, commit), started)
         return LoadResult(info, _lineage_after(commit, sequences))
+
+    def _fill_from_commit(self, run: Run, commit: Commit) -> _Filled:
+        stored = self._nearby.stored(run, commit)
+        if save := self._nearby.in_place_of(commit):
+            # A checkpoint that somebody has deleted, to go back, must not come back from memory.
+            self.world.main.ask_leader(self.what, lambda: len(stored.index.nodes))
+            try:
+                return self._fill(self._nearby.snapshot(run, self.what, save))
+            except CorruptError as error:
+                self._note_damaged_snapshot(error)
+        return self._fill(stored)
+
+    def _note_damaged_snapshot(self, error: CorruptError) -> str:
+        if self.world.rank == 0:
+            log.warning("A snapshot is damaged: %s", error)
+        return sendable(str(error))
 
     def restore_foreign(self, checkpoint: Checkpoint) -> LoadResult:
         """Restore what another tool wrote. It is no part of a run, so there is nothing to choose or fall back to."""
@@ -115,7 +166,7 @@ class Restorer:
             mismatches.raise_if_any(world.main, self.what, context, report, is_alone=bool(self._alone_as))
 
             # 4. Read: bytes go straight into the tensors, and each block is checked on its way.
-            source = read_tensors(world, self.what, context, self._agents, self._listeners)
+            source = read_tensors(world, self.what, context, self._listeners)
         return _Filled(apply, source, _accelerators_of(context))
 
     def _apply(self, filled: _Filled, info: CheckpointInfo, started: float) -> CheckpointInfo:

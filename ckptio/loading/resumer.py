@@ -1,6 +1,6 @@
 """Where a resume starts from: the run itself, or while that holds nothing to go on from, `load_path`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from ckptio.loading.resume_plan import plan_resume
 from ckptio.loading.sources import restore_any
 from ckptio.log import log
 from ckptio.retention.policy import abandoning
+from ckptio.saving.nearby import NearbySaves
 from ckptio.state.script import skipping
 from ckptio.state.script.record import newest_record
 from ckptio.state.training import TrainingState
@@ -34,22 +35,22 @@ class Resumer:
     storage_options: Mapping[str, Any] = field(repr=False)
 
     def resume(
-        self, what: str, step: int | None, skip: set[str], postponed: Collection[str], agents: Sequence[str]
+        self, what: str, step: int | None, skip: set[str], postponed: Collection[str], nearby: NearbySaves
     ) -> LoadResult | None:
-        """`None` means that the run is new. `agents` are those whose memory may hold the checkpoint."""
+        """`None` means that the run is new. `nearby` has the run's saves that are in memory or on local disks."""
         try:
-            return self._resume(what, step, skip, postponed, agents)
+            return self._resume(what, step, skip, postponed, nearby)
         except StateMismatchError as error:
             if not self.training.spent_skips:
                 raise
             raise StateMismatchError(f"{error}\n{skipping.advice(self.training.spent_skips)}") from error
 
     def _resume(
-        self, what: str, step: int | None, skip: set[str], postponed: Collection[str], agents: Sequence[str]
+        self, what: str, step: int | None, skip: set[str], postponed: Collection[str], nearby: NearbySaves
     ) -> LoadResult | None:
         def restorer(*, is_own: bool) -> Restorer:
             plan = partial(plan_resume, self.training, skip=skip, postponed=postponed, is_own=is_own)
-            return Restorer(self.world, what, plan, self.listeners, agents=agents)
+            return Restorer(self.world, what, plan, self.listeners, nearby=nearby if is_own else None)
 
         # `step` is one of the run's own, or else the step of `load_path` that the run starts from.
         channel = self.world.main
@@ -62,7 +63,7 @@ class Resumer:
 
         # The run's own checkpoints come first, unless none of them is from before it diverged.
         fresh_start = None
-        if self.load_path and own_step is None:
+        if self.load_path and own_step is None and not nearby.uncommitted:
             fresh_start = channel.ask_leader(what, self._abandon_if_diverged, Lineage | None)
         if fresh_start is None:
             result = restorer(is_own=True).restore(self.run, own_step)

@@ -3,164 +3,203 @@
     training thread   `stage`              copies the state, but for what can safely wait
     staging thread    `_finish_staging`    copies that or waits for the devices, and hands the buffer to the agent
     check thread      snapshot_guard.py    looks for NaN, if a snapshot is at stake
+    securing thread   securer.py           has it copied to a partner node and to the disks, if the job has those
     the agent         agent/server.py      writes the node's files and its manifest
-    commit thread     `_commit`            waits for the agent, and commits with the other ranks
+    commit thread     agent_writes.py      waits for the agent, and commits with the other ranks
 
 With nothing to copy late, the training thread does the staging thread's part too.
 """
 
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from contextlib import suppress
-from datetime import UTC, datetime
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from msgspec.structs import replace
 
-from ckptio import errors, events
+from ckptio import events
 from ckptio.agent import protocol
-from ckptio.agent.buffers import spare_memory
-from ckptio.agent.client import AgentClient
 from ckptio.device import accelerator
-from ckptio.device.pinning import can_pin
-from ckptio.device.room import room_on
 from ckptio.device.waits import device_timeout
 from ckptio.distributed.world import World
 from ckptio.errors import CheckpointError, CoordinationError, TornSnapshotError
 from ckptio.listeners import Listeners
-from ckptio.log import log
+from ckptio.saving import stalls
+from ckptio.saving.agent_writes import AgentWrites
 from ckptio.saving.blocking import BlockingPath
+from ckptio.saving.buffer_pool import BufferPool
 from ckptio.saving.committer import Committer
 from ckptio.saving.in_flight import InFlightSave, SaveStatus
-from ckptio.saving.late_proofs import LARGEST_STANDBY, LateProofs
+from ckptio.saving.late_proofs import LateProofs
 from ckptio.saving.late_staging import LateStaging
-from ckptio.saving.request import SaveDecision
-from ckptio.saving.slots import Slots
+from ckptio.saving.node_agent import NodeAgent, launcher_will_restart
+from ckptio.saving.request import Obstacles, SaveDecision
+from ckptio.saving.securer import Securer
+from ckptio.saving.slots import MOST_BUFFERS
 from ckptio.saving.snapshot_guard import SnapshotGuard
-from ckptio.saving.staging import Staging
 from ckptio.saving.step_guard import StepGuard
 from ckptio.saving.write_path import WritePath
-from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.write.divergence import FloatSpan
 from ckptio.tensors.flatten import FlatState
 from ckptio.tensors.stream import TensorStream
 from ckptio.threads import ThreadPool
 
-_PATIENCE_FOR_A_CHECK = 5.0
+_PATIENCE_FOR_A_COPY = 10.0
+"""Seconds that a job which has failed gives its late copy. The GPU may be what is stuck."""
+_PATIENCE_FOR_SECURING = 1.0
+"""A snapshot by `maybe_save` waits for an earlier one only until that is this many seconds old."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackgroundOptions:
+    snapshots: bool
+    replicas: int | None
+    has_local_dir: bool
+    late_copy: bool
+    earlier_jobs: tuple[str, ...]
+    """Those that had marks in the run when this job began."""
 
 
 class BackgroundPath(WritePath):
     """Its attributes are the training thread's. The other threads change only the `InFlightSave` that they are given.
 
-    With no memory for a buffer, or with a dead agent, it passes saves on to `fallback`, which blocks.
+    With no memory for a buffer, or while it has no agent, it passes saves on to `fallback`, which blocks.
     """
 
     def __init__(
         self,
-        url: str,
         world: World,
-        agent: AgentClient,
+        agent: NodeAgent,
         committer: Committer,
         listeners: Listeners,
-        *,
         fallback: BlockingPath,
-        snapshots: bool,
-        late_copy: bool,
+        options: BackgroundOptions,
     ) -> None:
-        self._url = url
         self._world = world
         self._agent = agent
         self._committer = committer
         self._listeners = listeners
         self._fallback = fallback
-        self._has_lost_an_agent = False
+        self._has_local_dir = options.has_local_dir
+        self._agents_can_serve = True
 
-        self._staging = Staging(len(world.node_ranks), world.timeout, late=late_copy)
-        self._slots = Slots(wanted=2 if snapshots else 1)
-        self._must_count_slots = False
+        self._securer = Securer(world, listeners, committer.describe_snapshot, insists=bool(options.replicas))
+        self._pool = BufferPool(
+            world,
+            self._securer,
+            snapshots=options.snapshots,
+            replicas=options.replicas,
+            late_copy=options.late_copy,
+        )
+        self._staging = self._pool.staging
+        self._slots = self._pool.slots
         self._stop_preparing = threading.Event()
 
         self._staging_thread = ThreadPool("ckptio-staging")
-        self._commit_thread = ThreadPool("ckptio-commit")
-        self._snapshot_guard = SnapshotGuard(world, self._persist)
+        self._writes = AgentWrites(world, committer, options.earlier_jobs)
+        self._snapshot_guard = SnapshotGuard(world, self._writes.persist)
+        self._storage_watch = stalls.StallWatch(world.storage_pulse)
+        self._securing_watch = stalls.StallWatch(world.replica_pulse)
 
         self._latest: InFlightSave | None = None
         self._step_guard = StepGuard()
+        agent.look_out(finish_copy=partial(self._staging_thread.drain, _PATIENCE_FOR_A_COPY))
+
+    @property
+    def has_buffers(self) -> bool:
+        return self._slots.count > 0
 
     @property
     def can_stage(self) -> bool:
-        return self._slots.count > 0 and not self._has_lost_an_agent
+        return self.has_buffers and self._agents_can_serve
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        return self._pool.is_short
 
     # Before the copy
 
-    def before_capture(self, durable: bool) -> None:
+    def before_capture(self, *, durable: bool, is_scheduled: bool) -> Obstacles:
         self.pause()
-        if not durable and self._slots.wanted == 1:
-            self._slots.wanted = 2
-            self._must_count_slots = True
-        elif self._slots.count:
-            # Now, so that a failure of the save that it waits for is raised by this call.
-            if durable:
-                self._slots.wait_for_writes()
+        if not durable:
+            self._pool.want_snapshots()
+        if is_scheduled:
+            return self._wait_while_moving(durable=durable)
+        # Now, so that a failure of the save that it waits for is raised by this call.
+        if (
+            durable and self._slots.count == MOST_BUFFERS
+        ):  # The third is for snapshots, not for writes to pile up.
+            futures.wait([self._committer.outage.last_write])
+        if self.has_buffers and not self._pool.must_count:
             self._slots.wait_for_free()
+        return Obstacles()
+
+    def _wait_while_moving(self, *, durable: bool) -> Obstacles:
+        """For a save by `maybe_save`. Only one at a time is written, so that a stall leaves buffers for snapshots."""
+        outage = self._committer.outage
+        patience = stalls.PATIENCE_IN_AN_OUTAGE if outage.is_ongoing else stalls.PATIENCE
+        is_stalled = False
+        if durable or self._slots.count == 1:
+            last_write = outage.last_write
+            has_ended = self._storage_watch.wait(
+                lambda time: bool(futures.wait([last_write], time).done), patience
+            )
+            is_stalled = not has_ended or self._fallback.is_stalled
+        if not self.has_buffers:
+            return Obstacles(is_stalled=is_stalled and durable)
+        if durable and not is_stalled:
+            return Obstacles(lacks_buffer=not self._securing_watch.wait(self._slots.becomes_free, patience))
+        # Of a snapshot, a later one is as good. So a slow link or disk does not set the pace of training.
+        starts = [save.started for save in self._slots.busy() if save.is_being_secured]
+        seconds = min(starts, default=0) + _PATIENCE_FOR_SECURING - time.time()
+        has_buffer = self._slots.becomes_free(min(seconds, _PATIENCE_FOR_SECURING))
+        return Obstacles(is_stalled=is_stalled and durable, lacks_buffer=not has_buffer)
 
     def agent_problem(self) -> str | None:
-        return self._agent.problem()
+        return self._agent.client.problem()
 
     def would_overwrite_snapshot(self) -> bool:
         """That happens with one buffer, or while the other is being written out."""
         snapshot = self._snapshot_guard.finite
-        return snapshot is not None and self._slots.saves.get(self._slots.wait_for_free()) is snapshot
+        slot = self._slots.free()
+        return snapshot is not None and slot is not None and self._slots.saves.get(slot) is snapshot
 
     def has_room_for_standby(self, size: int, standby_size: int, devices: Sequence[torch.device]) -> bool:
-        if not (self.can_stage and self._clones_on(devices)) or self._must_count_slots:
-            return False
-        size += standby_size
-        count = self._slots.count
-        return (
-            standby_size <= LARGEST_STANDBY
-            and (self._staging.size >= count * size or self._likely_count(size, devices) >= count)
-            and all(room_on(device).measure().for_clones >= size for device in devices)
-        )
-
-    def _clones_on(self, devices: Collection[torch.device]) -> bool:
-        """Whether there are devices, and saves copy from them late."""
-        return self._staging.can_clone and bool(devices) and all(map(can_pin, devices))
-
-    def _likely_count(self, size: int, devices: Collection[torch.device]) -> int:
-        """How many buffers of `size` bytes this node has the memory for, if its ranks are alike."""
-        ranks = len(self._world.node_ranks)
-        room = self._staging.size * ranks + max(spare_memory(), 0)
-        return self._slots.count_for(size * ranks, room, has_gpus=self._clones_on(devices))
+        return self.can_stage and self._pool.has_room_for_standby(size, standby_size, devices)
 
     def make_room(
-        self, what: str, stream: TensorStream, trained: list[FloatSpan], decision: SaveDecision
-    ) -> None:
-        if decision.agent_problem and not self._has_lost_an_agent:
-            self._has_lost_an_agent = True
-            if self._world.rank == 0:
-                log.warning("Saves will block from now on. %s", decision.agent_problem)
-        if (decision.needs_plan or self._must_count_slots) and not self._has_lost_an_agent:
+        self,
+        what: str,
+        stream: TensorStream,
+        trained: list[FloatSpan],
+        decision: SaveDecision,
+        *,
+        may_block: bool,
+    ) -> bool:
+        self._agents_can_serve = self._agent.mend(what, decision.agent_problem)
+        if decision.obstacles.is_stalled:
+            self._pool.want_second_buffer()
+        count_before = self._slots.count
+        if decision.needs_plan or decision.must_count_buffers or self._pool.must_count:
             self._count_slots(what, stream)
         if not self.can_stage:
-            self.drain()  # A blocking save commits on this thread, so the commit thread must be done.
-            return
-        if decision.overwrites_snapshot:
+            if may_block:
+                self.drain()  # A blocking save commits on this thread, so the commit thread must be done.
+            return may_block
+        if decision.obstacles.lacks_buffer and self._slots.count <= count_before:
+            return False
+        if decision.overwrites_snapshot and self._slots.count <= count_before:
             self._snapshot_guard.check_before_overwriting(what, stream, trained)
         self._slots.wait_for_free()
+        return True
 
     def _count_slots(self, what: str, stream: TensorStream) -> None:
-        """Keep as many buffers as every node has the memory for."""
-        count = self._slots.agree_on_count(
-            self._world,
-            what,
-            needed=stream.size,
-            held=self._staging.size,
-            has_gpus=self._clones_on(stream.devices()),
-        )
-        self._must_count_slots = False
+        """Keep as many buffers and replicas as every node has the memory for."""
+        count, self._slots.replicas = self._pool.agree_on_budget(what, stream)
         if count < self._slots.count:
             self._snapshot_guard.commit_finite()  # Its buffer may be the one to go.
         self._slots.count = count
@@ -168,7 +207,8 @@ class BackgroundPath(WritePath):
             self.drain()
             for slot in range(count, len(self._staging.buffers)):
                 self._slots.saves.pop(slot, None)
-                self._agent.send(protocol.Reuse(slot, gone=True))
+                with suppress(CoordinationError):
+                    self._agent.client.send(protocol.Reuse(self._world.rank, slot, gone=True))
             self._staging.keep(count)
 
     # Phase 4: stage
@@ -180,12 +220,15 @@ class BackgroundPath(WritePath):
             return
         slot = self._slots.wait_for_free()
         self._slots.saves[slot] = self._latest = save
+        save.agent = self._agent.client
+        save.replicas = self._slots.replicas
+        save.goes_to_tiers = bool(save.replicas) or self._has_local_dir
         step_guard = self._step_guard
         step_guard.begin(save, may_be_dropped=not (save.durable or late_proofs))
         late = LateStaging(stream.size, on_host=None, on_devices=[])
         try:
             with save.recording_failure():
-                self._agent.send(protocol.Reuse(slot))
+                save.agent.send(protocol.Reuse(self._world.rank, slot))
                 late = self._staging.copy(
                     late_proofs.standby.behind_stream(flat) if late_proofs else stream,
                     slot,
@@ -195,7 +238,7 @@ class BackgroundPath(WritePath):
                 )
         finally:  # The other ranks count on this save, so it runs its course whatever has happened to the copy.
             save.blocked = max(time.time() - save.started, 0)
-            self._queue_check_and_commit(save, slot)
+            self._queue_later_phases(save, lambda: self._staging.buffers[slot].memory)
             finish = partial(self._finish_staging, save, slot, stream.size, late, late_proofs)
             step_guard.hold_steps(late, flat.optimizers)
             if late or late_proofs:
@@ -203,23 +246,14 @@ class BackgroundPath(WritePath):
             else:
                 finish()
 
-    def _queue_check_and_commit(self, save: InFlightSave, slot: int) -> None:
-        """Both wait for the end of the staging. The check may commit an older snapshot, which must come first."""
-        durable = save.durable
-
-        def commit_if_due() -> None:
-            save.wait_until_staged()
-            if durable or save.bypasses_agent:
-                self._commit(save)
-
-        def queue_commit() -> None:
-            self._commit_thread.submit(commit_if_due)
-
+    def _queue_later_phases(self, save: InFlightSave, buffer: Callable[[], memoryview]) -> None:
+        """All wait for the end of the staging. The check may commit an older snapshot, which must come first."""
+        if save.goes_to_tiers:
+            self._securer.secure(save, buffer)
+        queue_commit = partial(self._writes.commit_when_staged, save, durable=save.durable)
         # The agent checks what it writes. The ranks check only to learn which snapshot to keep.
-        if self._snapshot_guard.finite or (save.has_trained and not durable):
-            self._snapshot_guard.check_behind(
-                save, lambda: self._staging.buffers[slot].memory, then=queue_commit
-            )
+        if self._snapshot_guard.finite or (save.has_trained and not save.durable):
+            self._snapshot_guard.check_behind(save, buffer, then=queue_commit)
         else:
             queue_commit()
 
@@ -235,7 +269,7 @@ class BackgroundPath(WritePath):
                     self._hand_over_and_fill(save, slot, size, late)
             if isinstance(save.error, TornSnapshotError):
                 self._step_guard.quiet_moments.distrust()
-            elif not (save.error or save.bypasses_agent):
+            elif save.is_with_agent:
                 self._listeners.emit(events.SaveStaged(save.step, save.durable, save.size, save.blocked))
         finally:  # Even after a Ctrl-C, since other threads wait for the status.
             late.release()
@@ -245,10 +279,13 @@ class BackgroundPath(WritePath):
         """The agent writes behind the late copy, as far as that has come."""
 
         def advance(ready: int) -> None:
-            self._agent.send(protocol.Advance(save.number, ready if ready < size else None))
+            assert save.agent is not None
+            save.agent.send(protocol.Advance(save.number, ready if ready < size else None))
 
-        self._hand_over(save, slot, ready=late.start if late.start < size else None)
+        ready = late.start if late.start < size else None
+        self._writes.hand_over(save, slot, self._staging.buffers[slot], size, ready)
         late.run(self._world.timeout, advance)
+        save.is_with_agent = True
 
     def _write_with_new_plan(
         self, save: InFlightSave, slot: int, late: LateStaging, late_proofs: LateProofs
@@ -263,50 +300,23 @@ class BackgroundPath(WritePath):
     def _leave_staging(self, save: InFlightSave) -> None:
         save.write_plan = replace(save.write_plan, values={})  # The agent has them, and they may be large.
         if save.error:
-            self._tell_agent(save)  # The node's other ranks are waiting for this one.
+            self._writes.tell_agent(save)  # The node's other ranks are waiting for this one.
         if save.durable:
             save.move_to(SaveStatus.WRITING)
         elif save.error:
             self._committer.fail(save)
+        elif save.goes_to_tiers:
+            save.move_to(SaveStatus.IN_MEMORY)  # The securing thread completes its future.
         else:
-            save.succeed(self._snapshot_info(save))
+            save.succeed(self._committer.describe_snapshot(save))
 
-    def _hand_over(self, save: InFlightSave, slot: int, ready: int | None) -> None:
-        buffer = self._staging.buffers[slot]
-        buffer.shared = True
-        if save.pending_commit:
-            save.pending_commit.blocked = save.blocked
-        message = protocol.Handover(
-            attempt=save.attempt,
-            slot=slot,
-            size=len(buffer.memory),
-            durable=save.durable,
-            write_plan=save.write_plan,
-            pending_commit=save.pending_commit,
-            lineage=self._committer.lineage,
-            ready=ready,
-        )
-        self._agent.send(message, [buffer.fd])
-
-    def _snapshot_info(self, save: InFlightSave) -> CheckpointInfo:
-        return CheckpointInfo(
-            step=save.step,
-            url=self._url,
-            sequence=None,
-            time=datetime.now(UTC),
-            size=save.size,
-            world_size=self._world.size,
-            blocked=save.blocked,
-            elapsed=time.time() - save.started,
-            metrics=save.metrics,
-            source="memory",
-        )
-
-    def _finish_late_copy(self) -> None:
+    def _finish_late_copy(self, timeout: float | None = None) -> bool:
         """Wait for the staging thread, and leave the state as if nothing had been copied late."""
         self._step_guard.hurry()
-        self._staging_thread.drain()
-        self._step_guard.copy_on_write.remove()
+        has_ended = self._staging_thread.drain(timeout)
+        if has_ended:
+            self._step_guard.copy_on_write.remove()
+        return has_ended
 
     # Phases 5 and 6: write and commit
 
@@ -314,29 +324,8 @@ class BackgroundPath(WritePath):
         if not self.can_stage:
             self._fallback.write_and_commit(save, stream)
 
-    def _commit(self, save: InFlightSave, *, was_snapshot: bool = False) -> None:
-        """On the commit thread, once the save is staged."""
-        if not (save.error or save.bypasses_agent):
-            with save.recording_failure():
-                if was_snapshot:
-                    self._agent.send(protocol.Persist(save.number))
-                save.manifest = self._agent.written(save.number)
-        self._committer.commit(save)
-        self._tell_agent(save)
-        self._committer.finalize(save)
-
-    def _persist(self, snapshot: InFlightSave) -> None:
-        """Commit a snapshot after all. Its buffer is taken until that is done. The check thread calls this too."""
-        snapshot.make_durable()
-        self._commit_thread.submit(partial(self._commit, snapshot, was_snapshot=True))
-
-    def _tell_agent(self, save: InFlightSave) -> None:
-        """Tell the agent that a save is not to be rescued, unless all that it lacks is a living rank."""
-        with suppress(CoordinationError):
-            if save.error is None:
-                self._agent.send(protocol.Done(save.number))
-            elif not isinstance(save.error, CoordinationError):
-                self._agent.send(protocol.Drop(save.number, errors.describe(save.error)))
+    def run_in_turn(self, work: Callable[[], None]) -> None:
+        self._writes.run_in_turn(work)
 
     # Between saves
 
@@ -350,28 +339,25 @@ class BackgroundPath(WritePath):
             # The first save meets a failure again, and reports it.
             with suppress(CheckpointError, RuntimeError), device_timeout(self._world.timeout):
                 if not stop.wait(delay):
-                    self._staging.prepare(self._likely_count(size, devices), size, devices, stop)
+                    self._pool.prepare(size, devices, stop)
 
         self._staging_thread.submit(prepare)
 
-    def memory_sources(self) -> list[str]:
-        return [self._agent.address] if self._slots.saves else []
+    def agent_with_saves(self) -> str | None:
+        return self._agent.client.address if self._slots.saves else None
 
-    def rollback(self, what: str, step: int | None) -> None:
-        """Commit the newest snapshot if that is the one wanted, and forget the others."""
-        self.pause()
-        self._world.main.barrier(what)
-        self.drain()
+    def commit_newest_snapshot(self, is_wanted: Callable[[InFlightSave], bool]) -> None:
         latest = self._latest
-        if latest is None:
-            return
-        newest = self._snapshot_guard.finite if latest.is_torn else latest
-        if newest and not newest.durable and step in (None, newest.step) and not self._agent.problem():
-            self._persist(newest)
-            self._commit_thread.drain()
-        self._latest = self._snapshot_guard.finite = None
-        with suppress(CoordinationError):
-            self._agent.send(protocol.Done(latest.number))
+        newest = self._snapshot_guard.finite if latest and latest.is_torn else latest
+        if newest and not newest.durable and is_wanted(newest):
+            self._writes.persist(newest)
+            self._writes.commit_thread.drain()
+
+    def forget_snapshots(self) -> None:
+        if self._latest:
+            with suppress(CoordinationError):
+                self._agent.client.send(protocol.Forget(self._latest.number))
+        self._latest = self._snapshot_guard.finite = self._securer.acknowledged = None
 
     def pause(self) -> None:
         self._stop_preparing.set()
@@ -381,16 +367,39 @@ class BackgroundPath(WritePath):
     def drain(self) -> None:
         if self._slots.saves:
             self._finish_late_copy()
-        # A job that is failing must not wait here for a dead rank's check: its agents can do that themselves.
-        self._snapshot_guard.drain(None if self._latest and self._latest.durable else _PATIENCE_FOR_A_CHECK)
-        self._commit_thread.drain()
+        self._snapshot_guard.drain()
+        self._securer.drain()
+        self._writes.commit_thread.drain()
+
+    # The end
+
+    def before_end(self) -> None:
+        self._agent.stop_looking()
+        self._stop_preparing.set()
+
+    def drain_while_moving(self) -> bool:
+        """The agents can do all that is left after the copy. So a launcher that keeps them alive need not wait."""
+
+        def commits_have_ended(timeout: float) -> bool:
+            return self._snapshot_guard.drain(timeout) and self._writes.commit_thread.drain(timeout)
+
+        if not self._finish_late_copy(_PATIENCE_FOR_A_COPY):
+            return False
+        if launcher_will_restart():
+            return self._securer.drain(0) and commits_have_ended(0)
+        with suppress(CoordinationError):  # The store is lost.
+            is_secured = self._securing_watch.wait(self._securer.drain, stalls.PATIENCE)
+            return is_secured and self._storage_watch.wait(commits_have_ended, stalls.PATIENCE)
+        return False
 
     def close(self, *, finished: bool, wait: bool) -> None:
         self._stop_preparing.set()
         self._step_guard.remove_hooks()
-        self._staging_thread.stop(wait=True)
-        self._step_guard.copy_on_write.remove()
+        self._staging_thread.stop(wait=self._finish_late_copy(None if wait else 1))
+        is_all_committed = self._latest is None or self._latest.status is SaveStatus.COMMITTED
+        awaits_rescue = not (finished or is_all_committed or launcher_will_restart())
+        self._agent.leave(finished=finished, awaits_rescue=awaits_rescue)
         self._snapshot_guard.close(wait)
-        self._commit_thread.stop(wait)
-        self._agent.leave(finished)
+        self._securer.close()
+        self._writes.commit_thread.stop(wait)
         self._staging.keep(0, discard=finished)

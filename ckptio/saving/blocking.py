@@ -1,16 +1,20 @@
 """Saves that the training thread writes and commits itself, from the live tensors and in bounded memory."""
 
 import time
+from contextlib import nullcontext
 
 from ckptio.distributed.world import World
 from ckptio.saving.committer import Committer
 from ckptio.saving.device_source import readable_by_threads
 from ckptio.saving.in_flight import InFlightSave, SaveStatus
+from ckptio.saving.request import Obstacles
+from ckptio.saving.stalls import BlockingPatience
 from ckptio.saving.write_path import WritePath
 from ckptio.store.run import Run
 from ckptio.store.write.files import ByteSource
 from ckptio.store.write.manifests import Published, publish_node
 from ckptio.store.write.sections import write_sections
+from ckptio.threads import on_progress
 
 
 class BlockingPath(WritePath):
@@ -21,9 +25,21 @@ class BlockingPath(WritePath):
         self._world = world
         self._committer = committer
         self._node_channel = world.channel(f"node{world.node}", world.node_ranks)
+        self._patience = BlockingPatience()
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._patience.is_stalled
+
+    def before_capture(self, *, durable: bool, is_scheduled: bool) -> Obstacles:
+        return Obstacles(is_stalled=is_scheduled and self.is_stalled)
 
     def write_and_commit(self, save: InFlightSave, stream: ByteSource) -> None:
-        """Phases 5 and 6. A failure is raised from here."""
+        """Phases 5 and 6."""
+        with self._patience.one_save() if save.is_scheduled else nullcontext():
+            self._write_and_commit(save, stream)
+
+    def _write_and_commit(self, save: InFlightSave, stream: ByteSource) -> None:
         save.move_to(SaveStatus.WRITING)
         try:
             with save.recording_failure():
@@ -34,12 +50,12 @@ class BlockingPath(WritePath):
         save.blocked = max(time.time() - save.started, 0)
         self._committer.commit(save)
         self._committer.finalize(save)
-        self._committer.failures.raise_oldest()
 
     def write(self, save: InFlightSave, stream: ByteSource) -> Published:
         """Each rank writes its own files, and the node's first rank publishes the manifest."""
         attempt = str(save.attempt)
-        with self._node_channel.exchange(f"the write of step {save.step}") as exchange:
+        what = f"the write of step {save.step}"
+        with on_progress(self._world.storage_pulse.beat), self._node_channel.exchange(what) as exchange:
             with readable_by_threads(stream, self._world.timeout) as source:
                 (section,) = write_sections(self._run, attempt, [(save.write_plan, source)])
             sections = exchange.gather(section, bytes)

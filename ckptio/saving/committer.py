@@ -1,21 +1,26 @@
 """The last phase of a save: all ranks report, rank 0 commits, and all learn how it went."""
 
+import time
 from contextlib import AbstractContextManager
+from datetime import UTC, datetime
 
 from ckptio import errors, events
 from ckptio.distributed.world import World
 from ckptio.errors import AlreadyExistsError, CheckpointError, CoordinationError, TornSnapshotError
+from ckptio.format.names import Attempt
 from ckptio.format.records import Commit
 from ckptio.listeners import Listeners
 from ckptio.log import log
 from ckptio.retention.policy import abandoning_steps
 from ckptio.saving.failures import Failures
 from ckptio.saving.in_flight import InFlightSave, SaveStatus
+from ckptio.saving.outage import Outage
 from ckptio.saving.pruner import Pruner
 from ckptio.store.catalog import CheckpointInfo, survey
 from ckptio.store.commit import Lineage, blaming_concurrent_writers, commit_nodes
 from ckptio.store.run import Run
 from ckptio.store.write.manifests import Published
+from ckptio.threads import on_progress
 
 
 class Committer:
@@ -26,17 +31,24 @@ class Committer:
     """
 
     def __init__(
-        self, run: Run, world: World, inherited: list[int], pruner: Pruner | None, listeners: Listeners
+        self,
+        run: Run,
+        world: World,
+        inherited: list[int],
+        pruner: Pruner | None,
+        outage: Outage,
+        listeners: Listeners,
     ) -> None:
         """`inherited` are the commits that were there before this job. Only rank 0 has a `pruner`."""
         self.lineage = Lineage(head=max(inherited, default=0))
         """What the next commit follows."""
         self.failures = Failures()
+        self.outage = outage
+        self.channel = world.channel("commit")
         self._run = run
         self._world = world
         self._pruner = pruner
         self._listeners = listeners
-        self._channel = world.channel("commit")
         self._has_ignored_commits = bool(inherited)
         """Whether the run has checkpoints, and the job has not said which of them it goes on from."""
 
@@ -46,6 +58,11 @@ class Committer:
         self._has_ignored_commits = False
         if self._pruner:
             self._pruner.after_resume()
+
+    def inherit(self, commit: Commit) -> None:
+        """A dead job's save has been committed, before this job has resumed or saved."""
+        self.lineage = Lineage(head=commit.sequence)
+        self._has_ignored_commits = True
 
     def before_save(self, step: int) -> None:
         """On rank 0, on the training thread."""
@@ -68,7 +85,7 @@ class Committer:
     def commit(self, save: InFlightSave) -> None:
         """Once this rank's node has written, or failed to. Sets `save.commit` or `save.error`, on all ranks alike."""
         try:
-            with self._channel.exchange(f"the commit of step {save.step}") as exchange:
+            with self.channel.exchange(f"the commit of step {save.step}") as exchange:
                 with self._blaming_concurrent_writers(save):
                     if save.error:
                         raise save.error
@@ -88,7 +105,7 @@ class Committer:
         if not save.pending_commit.imported:  # An import holds up no training.
             save.pending_commit.blocked = save.blocked
         manifests = [manifests_by_rank[ranks[0]] for ranks in self._world.nodes]
-        with self._blaming_concurrent_writers(save):
+        with self._blaming_concurrent_writers(save), on_progress(self._world.storage_pulse.beat):
             return commit_nodes(self._run, save.pending_commit, manifests, self.lineage)
 
     def _blaming_concurrent_writers(self, save: InFlightSave) -> AbstractContextManager[None]:
@@ -101,23 +118,61 @@ class Committer:
                 self._pruner.after_failure(save.attempt, hopeless=_is_hopeless(save))
             self.fail(save)
             return
-        info = CheckpointInfo.of(self._run.url, save.commit)
-        self._listeners.emit(events.SaveCommitted(save.step, info))
+        info = self._announce(save.commit, save.number)
         if self._pruner:
             self._pruner.after_commit(save.commit)
         save.succeed(info)
 
+    def _announce(self, commit: Commit, number: int) -> CheckpointInfo:
+        info = CheckpointInfo.of(self._run.url, commit)
+        outage_seconds = self.outage.note_commit(number)
+        if outage_seconds and self._world.rank == 0:
+            log.warning("Saves succeed again, after %.0f s.", outage_seconds)
+        self._listeners.emit(events.SaveCommitted(commit.step, info))
+        return info
+
+    def describe_snapshot(self, save: InFlightSave) -> CheckpointInfo:
+        return CheckpointInfo(
+            step=save.step,
+            url=self._run.url,
+            sequence=None,
+            time=datetime.now(UTC),
+            size=save.size,
+            world_size=self._world.size,
+            blocked=save.blocked,
+            elapsed=time.time() - save.started,
+            metrics=save.metrics,
+            source="memory",
+        )
+
     def fail(self, save: InFlightSave) -> None:
         """End a save with its error. A snapshot's failure comes here from the thread that staged it."""
         assert save.error is not None
-        error = save.error
+        save.fail(self.report(save.attempt, save.error, durable=save.durable, is_scheduled=save.is_scheduled))
+
+    def report(
+        self, attempt: Attempt, cause: Exception, *, durable: bool, is_scheduled: bool
+    ) -> CheckpointError:
+        """Tell of a failed save. Either the next call raises its error, or training goes on and tries again."""
+        error = cause
         if not isinstance(error, CheckpointError):
-            error = errors.rebuild(*errors.describe(error))
-            error.__cause__ = save.error
-        self._listeners.emit(events.SaveFailed(save.step, error))
-        if not isinstance(error, TornSnapshotError):  # That is ckptio's own doing, and must not end the job.
-            self.failures.add(save.number, error)
-        save.fail(error)
+            error = errors.rebuild(*errors.describe(cause))
+            error.__cause__ = cause
+        may_pass = is_scheduled and self.outage.may_pass(error)
+        # A torn snapshot is ckptio's own doing, and must not end the job.
+        will_raise = not (may_pass or isinstance(error, TornSnapshotError))
+        self._listeners.emit(events.SaveFailed(attempt.step, error, will_raise))
+        if will_raise:
+            self.failures.add(attempt.number, error)
+        elif durable:
+            self.outage.note_failure(attempt.step, attempt.number, error)
+        return error
+
+    def adopt(self, commit: Commit | None, number: int) -> None:
+        """The save that the job has resumed is committed, or an earlier one of the dead job's."""
+        if commit:
+            self.lineage = Lineage.after(commit)
+            self._announce(commit, number)
 
     def discard(self, save: InFlightSave) -> None:
         """Delete the files of a blocking save whose write was interrupted. Without this rank, it cannot commit.
@@ -130,7 +185,7 @@ class Committer:
             self._pruner.after_failure(save.attempt, hopeless=True)
 
     def flush(self) -> None:
-        self._channel.flush()
+        self.channel.flush()
 
 
 def _is_hopeless(save: InFlightSave) -> bool:

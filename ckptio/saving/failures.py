@@ -44,6 +44,3 @@ class Failures:
             self._raised.add(failure.number)
             own = self._errors.pop(failure.number, None)
             raise own or errors.rebuild(failure.error_class, failure.message)
-
-    def raise_oldest(self) -> None:
-        self.raise_once(self.oldest_unraised())

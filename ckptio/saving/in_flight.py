@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from ckptio.agent.client import AgentClient
 from ckptio.errors import CheckpointError
 from ckptio.format.names import Attempt
-from ckptio.format.records import Commit
+from ckptio.format.records import Commit, Pieces
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import PendingCommit
 from ckptio.store.write.manifests import Published
@@ -73,6 +74,10 @@ class InFlightSave:
     """This rank's files and plain values."""
     pending_commit: PendingCommit | None
     """On rank 0."""
+    pieces: Pieces | None = None
+    """Where the pieces lie in this rank's stream."""
+    is_scheduled: bool = False
+    """Whether `maybe_save` has made it, so that training goes on if it fails."""
     has_trained: bool = False
     """Whether any rank has parameters to check for NaN."""
     overwrites_snapshot: bool = False
@@ -82,6 +87,15 @@ class InFlightSave:
     status: SaveStatus = SaveStatus.STAGING
     blocked: float = 0.0
     """Seconds that training was held up. The training thread adds its later waits."""
+    agent: AgentClient | None = None
+    """The one that it is staged for."""
+    is_with_agent: bool = False
+    """Whether this rank's part is whole in its buffer, and the agent has it."""
+    replicas: int = 0
+    goes_to_tiers: bool = False
+    """Whether it is to have replicas, or to be written under `local_dir`."""
+    is_being_secured: bool = False
+    """That goes on beside the other phases. The securing thread changes nothing else."""
     manifest: Published | None = None
     """That of this rank's node."""
     commit: Commit | None = None
@@ -106,7 +120,8 @@ class InFlightSave:
     @property
     def is_at_rest(self) -> bool:
         """Whether no thread and no agent is at work on it, so that its buffer may be used again."""
-        return self.status in (SaveStatus.IN_MEMORY, SaveStatus.COMMITTED, SaveStatus.FAILED)
+        has_ended = self.status in (SaveStatus.IN_MEMORY, SaveStatus.COMMITTED, SaveStatus.FAILED)
+        return has_ended and not self.is_being_secured
 
     def move_to(self, status: SaveStatus) -> None:
         with self._changed:
@@ -118,9 +133,14 @@ class InFlightSave:
         with self._changed:
             self._changed.wait_for(lambda: self.status is not SaveStatus.STAGING)
 
-    def wait_until_at_rest(self) -> None:
+    def end_securing(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.is_at_rest)
+            self.is_being_secured = False
+            self._changed.notify_all()
+
+    def wait_until_at_rest(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.is_at_rest, timeout)
 
     @contextmanager
     def recording_failure(self) -> Iterator[None]:

@@ -4,28 +4,36 @@
 """
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from ckptio.agent import admin
-from ckptio.agent.client import AgentClient
+from ckptio import errors
 from ckptio.distributed.world import World
 from ckptio.errors import CheckpointError, CoordinationError
 from ckptio.listeners import Listeners
+from ckptio.log import log
 from ckptio.retention.collector import GarbageCollector
 from ckptio.retention.policy import Policy
-from ckptio.saving import start
-from ckptio.saving.background import BackgroundPath
+from ckptio.saving import stalls, start
+from ckptio.saving.background import BackgroundOptions, BackgroundPath
 from ckptio.saving.blocking import BlockingPath
 from ckptio.saving.committer import Committer
 from ckptio.saving.failures import Failure, oldest
+from ckptio.saving.in_flight import SaveFuture
+from ckptio.saving.nearby import NearbySaves, Uncommitted
+from ckptio.saving.node_agent import NodeAgent
+from ckptio.saving.outage import DEFAULT_LIMIT, Outage
 from ckptio.saving.pruner import Pruner
+from ckptio.saving.recovery import Recovery
 from ckptio.saving.saver import Saver
+from ckptio.saving.search import own_saves
 from ckptio.saving.write_path import WritePath
 from ckptio.store.commit import Lineage
 from ckptio.store.run import Run
 from ckptio.store.writers import Writer
+from ckptio.threads import giving_up_after
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +46,19 @@ class JobOptions:
     autoresume: bool = True
     background: bool = False
     snapshots: bool = False
+    replicas: int | None = None
+    local_dir: str | None = None
     late_copy: bool = True
+    outage_limit: float = DEFAULT_LIMIT
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """For the agents."""
+
+
+class _Unraised(NamedTuple):
+    """What a rank has yet to raise."""
+
+    failure: Failure | None
+    lost_save: tuple[str, str] | None
 
 
 class Job:
@@ -51,118 +69,212 @@ class Job:
         self._run = run
         self._world = world
         self._listeners = listeners
-        self._orphaned_agents: list[str] = []
-        """The addresses of this host's agents that have outlived an earlier job of the run."""
         self._has_drained = False
         self._has_finished = False
+        self._own_saves: NearbySaves | None = None
 
         try:
+            self._recovery = Recovery(run, world, what, options.local_dir)
             opened, agent = self._start(what, options)
         except BaseException:
             listeners.close()
             raise
-        self.is_new_run = not opened.inherited
+        self.is_new_run = not (opened.inherited or self._recovery.nearby.uncommitted)
         self.has_agent = agent is not None
 
         self.pruner = None
         if world.rank == 0:
             self.pruner = Pruner(
-                GarbageCollector(run, world.job, options.incremental), options.policy, listeners
+                GarbageCollector(run, world.job, options.incremental), options.policy, listeners, run.timeout
             )
-        self.committer = Committer(run, world, opened.inherited, self.pruner, listeners)
+        self.outage = Outage(options.outage_limit)
+        self.committer = Committer(run, world, opened.inherited, self.pruner, self.outage, listeners)
         self.blocking_path = BlockingPath(run, world, self.committer)
         self.write_path: WritePath = self.blocking_path
         if agent:
-            self.write_path = BackgroundPath(
-                run.url,
-                world,
-                agent,
-                self.committer,
-                listeners,
-                fallback=self.blocking_path,
+            background = BackgroundOptions(
                 snapshots=options.snapshots,
+                replicas=options.replicas,
+                has_local_dir=bool(options.local_dir),
                 late_copy=options.late_copy,
+                earlier_jobs=opened.earlier_jobs,
+            )
+            self.write_path = BackgroundPath(
+                world, agent, self.committer, listeners, self.blocking_path, background
             )
         self.saver = Saver(world, options.writer, self.write_path, self.committer, listeners)
+        self._recovery.on_let_go = self.saver.note_freed_memory
 
-    def _start(self, what: str, options: JobOptions) -> tuple[start.OpenedRun, AgentClient | None]:
+    def _start(self, what: str, options: JobOptions) -> tuple[start.OpenedRun, NodeAgent | None]:
         run, world = self._run, self._world
-        agent_options = options.storage_options if options.background else None
-        opened, self._orphaned_agents = start.open_run(
-            run, world, what, autoresume=options.autoresume, agent_options=agent_options
+        wishes = start.Wishes(
+            autoresume=options.autoresume,
+            agent_options=options.storage_options if options.background else None,
+            tiers=(options.replicas, bool(options.local_dir)),
         )
+        try:
+            opened = start.open_run(
+                run, world, what, wishes, has_snapshots=bool(self._recovery.nearby.uncommitted)
+            )
+        except BaseException:
+            self._recovery.close()
+            raise
         try:
             with world.main.exchange(what):
                 if opened.is_marked:
                     start.check_shared(run, world)
             if options.background and opened.may_use_agents:
-                return opened, start.start_agents(run, world, what, options.storage_options)
+                return opened, NodeAgent(run, world, what, options.storage_options, options.local_dir)
             return opened, None
         except BaseException:
+            self._recovery.close()
             if world.rank == 0:
                 run.unmark(world.job)
             raise
+
+    # Saving
+
+    def before_save(self) -> None:
+        """A job that saves without a resume first commits the last job's saves, as its agents would have."""
+        try:
+            self._commit_recovered()
+        except CheckpointError as error:
+            if not self.outage.may_pass(error):
+                raise
+            log.warning("The last job's saves could not be committed. %s", error)
+        self._recovery.let_go()
+
+    def after_save(self, future: SaveFuture | None) -> None:
+        if future and self._recovery.has_more_to_free:
+            future.add_done_callback(self._recovery.after_save)
+
+    def _commit_recovered(self) -> None:
+        if commit := self._recovery.commit_now(self.saver.next_attempt):
+            self.committer.inherit(commit)
 
     def wait(self) -> None:
         """Wait for this rank's saves and for the pruning, and raise a failure. A rank may call this alone."""
         self._drain()
         self._listeners.drain()
-        self.committer.failures.raise_oldest()
+        # A save that was put off has not begun, and the next `maybe_save` makes up for it.
+        has_failed = self.outage.lost and not self.outage.lost.was_put_off
+        self._raise(
+            self.committer.failures.oldest_unraised(),
+            self.outage.error_of_lost_save() if has_failed else None,
+        )
 
     def wait_together(self, what: str) -> None:
-        """Wait for the saves and for the other ranks. If a save has failed on any of them, all raise."""
-        failures = self.committer.failures
-        with self._world.main.exchange(what) as exchange:
+        """Wait for the saves and for the other ranks. If a save has failed on any of them, all raise.
+
+        If the last due save has not been committed, a later snapshot is committed in its place.
+        """
+        self._meet(what)
+        if lost := self.outage.lost:
+            self.write_path.commit_newest_snapshot(lambda snapshot: snapshot.number > lost.number)
+        self._raise_together(what)
+
+    def _meet(self, what: str) -> None:
+        with self._world.main.exchange(what):
             self.write_path.pause()
             self._drain()
-            by_rank = exchange.gather(failures.oldest_unraised(), Failure | None)
-            failure = exchange.broadcast(oldest(by_rank), Failure | None)
-        failures.raise_once(failure)
+
+    def _raise_together(self, what: str) -> None:
+        with self._world.main.exchange(what) as exchange:
+            self._drain()
+            own = _Unraised(self.committer.failures.oldest_unraised(), self.outage.error_of_lost_save())
+            by_rank = exchange.gather(own, _Unraised)
+            lost_save = next((each.lost_save for each in by_rank if each.lost_save), None)
+            unraised = exchange.broadcast(
+                _Unraised(oldest(each.failure for each in by_rank), lost_save), _Unraised
+            )
+        self._raise(*unraised)
+
+    def _raise(self, failure: Failure | None, lost_save: tuple[str, str] | None) -> None:
+        self.committer.failures.raise_once(failure)
+        if lost_save:
+            self.outage.note_raised()
+            raise errors.rebuild(*lost_save)
 
     def _drain(self) -> None:
         self.write_path.drain()
         if self.pruner:
             self.pruner.drain()
 
-    def before_resume(self, what: str, step: int | None) -> list[str]:
-        """Bring the saves to an end. Returns the addresses of the agents whose memory the resume may read."""
-        self.write_path.rollback(what, step)
-        self.wait_together(what)
-        return [*self._orphaned_agents, *self.write_path.memory_sources()]
+    # Resuming
 
-    def after_resume(self, lineage: Lineage) -> None:
-        """`lineage` says which commits the restored state descends from."""
-        self.committer.follow(lineage)
-        self.dismiss_orphaned_agents()
+    def before_resume(self, what: str, step: int | None) -> NearbySaves:
+        """Bring the saves to an end, and give those that the resume may read from memory or from the disks."""
+        self.write_path.pause()
+        if step is None and self._recovery.can_serve_resume(what):
+            return self._recovery.nearby
+        self._meet(what)
+        self.write_path.commit_newest_snapshot(lambda snapshot: step in (None, snapshot.step))
+        self.write_path.forget_snapshots()
+        self._raise_together(what)
+        self._commit_recovered()
+        if self._recovery.is_pending:
+            return self._recovery.nearby
+        address = self.write_path.agent_with_saves()
+        self._own_saves = own_saves(self._world, what, address) if address else NearbySaves(self._world)
+        return self._own_saves
 
-    def dismiss_orphaned_agents(self) -> None:
-        """After a resume, or before a save, the last job's memory is of no more use."""
-        while self._orphaned_agents:
-            admin.dismiss(self._orphaned_agents.pop())
+    def after_resume(self, lineage: Lineage, snapshot: Uncommitted | None = None) -> None:
+        """`lineage` says which commits the restored state descends from. It may be that of a dead job's `snapshot`."""
+        recovery = self._recovery
+        if snapshot is None:
+            self.committer.follow(lineage)
+            self.outage.forget()
+            recovery.let_go()
+        elif recovery.is_pending:
+            self.committer.follow(lineage)
+            self.write_path.run_in_turn(
+                recovery.commit_behind(snapshot, self.committer, self.saver.next_attempt)
+            )
+
+    def end_resume(self) -> None:
+        """Whether it has succeeded or not."""
+        self._recovery.end_resume()
+        if self._own_saves:
+            self._own_saves.close()
+            self._own_saves = None
+
+    # The end
 
     def finish(self, cause: BaseException | None) -> None:
         """The first half of the end: wait for the saves, and unless `cause` ends the job, for the other ranks.
 
         A job that does not get that far counts as crashed: its agents commit the newest snapshot, and stay for
-        a restart.
+        a restart. So does one whose last due save is lost.
         """
         if isinstance(cause, SystemExit) and not cause.code:
             cause = None
+        self.write_path.before_end()
         try:
+            if cause is not None:
+                self._has_drained = self._drain_while_moving()
+                return
             self._drain()
             self._has_drained = True
-            if cause is None:
-                self.wait_together("close()")
-                self._has_finished = True
+            self.wait_together("close()")
+            self._has_finished = self.outage.lost is None
         except BaseException as error:
             # A failed save, which all ranks raise together, is no crash.
             is_shared = isinstance(error, CheckpointError) and not isinstance(error, CoordinationError)
-            self._has_finished = self._has_drained and is_shared
+            self._has_finished = self._has_drained and is_shared and self.outage.lost is None
             cause = error
             raise
         finally:
-            if not self._has_finished:
-                self._world.main.abort(f"Rank {self._world.rank} has stopped with {type(cause).__name__}.")
+            if not self._has_finished and cause is not None:
+                reason = f"Rank {self._world.rank} has stopped with {type(cause).__name__}."
+                self._world.main.abort(reason)
+                if not self._has_drained:
+                    self._world.end_waits(reason)
+
+    def _drain_while_moving(self) -> bool:
+        """A node may be lost, or the storage away. Waiting for them would hide the exception that ends the job."""
+        return self.write_path.drain_while_moving() and (
+            not self.pruner or self.pruner.drain(stalls.PATIENCE)
+        )
 
     def release(self) -> None:
         """The second half, which must follow even if `finish` has raised: stop the threads and the agent."""
@@ -171,12 +283,22 @@ class Job:
         if self.pruner:
             self.pruner.close(finished=self._has_finished, wait=self._has_drained)
         if world.rank == 0 and (self._has_finished or not self.has_agent):  # A rescue needs the mark.
-            self._run.unmark(world.job)
+            with nullcontext() if self._has_finished else giving_up_after(stalls.PATIENCE):
+                self._run.unmark(world.job)
+        if self._has_finished and not self._recovery.is_pending:
+            self._recovery.let_go(is_superseded=True)
+        self._recovery.close()
         self.write_path.close(finished=self._has_finished, wait=self._has_drained)
         world.main.flush()
         self._listeners.close()
 
     def __enter__(self) -> Self:
+        """For a job that does not resume."""
+        try:
+            self.before_save()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
         return self
 
     def __exit__(

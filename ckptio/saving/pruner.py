@@ -11,13 +11,16 @@ from ckptio.listeners import Listeners
 from ckptio.log import log
 from ckptio.retention.collector import GarbageCollector
 from ckptio.retention.policy import Policy
-from ckptio.threads import ThreadPool
+from ckptio.threads import ThreadPool, within
 
 
 class Pruner:
     """Tells the garbage collector what the job does. Its thread alone uses the collector, but for `renew_marks`."""
 
-    def __init__(self, collector: GarbageCollector, policy: Policy, listeners: Listeners) -> None:
+    def __init__(
+        self, collector: GarbageCollector, policy: Policy, listeners: Listeners, timeout: float
+    ) -> None:
+        self._timeout = timeout
         self._collector = collector
         self._policy = policy
         self._listeners = listeners
@@ -43,8 +46,8 @@ class Pruner:
     def before_commit(self) -> None:
         """A commit proves dead only what the collector had seen before it."""
         if self._is_noting_orphans:
+            within(self._timeout, "Listing the run", self.drain)
             self._is_noting_orphans = False
-            self.drain()
 
     def after_commit(self, commit: Commit) -> None:
         self._collector.renew_marks()
@@ -53,8 +56,8 @@ class Pruner:
     def after_failure(self, attempt: Attempt, *, hopeless: bool) -> None:
         self._in_background(partial(self._collector.failed, attempt, hopeless))
 
-    def drain(self) -> None:
-        self._thread.drain()
+    def drain(self, timeout: float | None = None) -> bool:
+        return self._thread.drain(timeout)
 
     def close(self, *, finished: bool, wait: bool) -> None:
         if finished:

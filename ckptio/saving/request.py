@@ -19,6 +19,14 @@ class EntrySummary(NamedTuple):
     """Of its plain values."""
 
 
+class Obstacles(NamedTuple):
+    """What a save by `maybe_save` has not waited for."""
+
+    is_stalled: bool = False
+    """The last save to storage makes no progress, so this one is put off. It is kept as a snapshot if it can be."""
+    lacks_buffer: bool = False
+
+
 class SaveRequest(Struct, array_like=True):
     """What a rank brings to a save. Its size does not grow with the number of tensors."""
 
@@ -37,6 +45,11 @@ class SaveRequest(Struct, array_like=True):
     """Whether it shares tensors on a device too. Their proofs take another exchange."""
     can_prove_late: bool = False
     """Whether that exchange may wait until `save` has returned."""
+    obstacles: Obstacles = Obstacles()
+    must_count_buffers: bool = False
+    """Whether it is short of memory, and some has been freed."""
+    past_limit: tuple[str, str] | None = None
+    """From rank 0: the error of an outage that has lasted too long."""
 
 
 class SaveDecision(Struct, array_like=True):
@@ -52,6 +65,9 @@ class SaveDecision(Struct, array_like=True):
     has_device_proofs: bool
     can_prove_late: bool
     """Of all ranks."""
+    obstacles: Obstacles
+    must_count_buffers: bool
+    past_limit: tuple[str, str] | None
 
 
 def summarize_entries(flat: FlatState) -> list[EntrySummary]:
@@ -87,4 +103,10 @@ def decide(requests: list[SaveRequest], entries: list[Entry]) -> SaveDecision:
         overwrites_snapshot=overwrites_snapshot,
         has_device_proofs=any(request.has_device_proofs for request in requests),
         can_prove_late=may_prove_late and all(request.can_prove_late for request in requests),
+        obstacles=Obstacles(
+            is_stalled=any(request.obstacles.is_stalled for request in requests),
+            lacks_buffer=any(request.obstacles.lacks_buffer for request in requests),
+        ),
+        must_count_buffers=any(request.must_count_buffers for request in requests),
+        past_limit=requests[0].past_limit if requests else None,
     )

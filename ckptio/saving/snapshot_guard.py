@@ -86,8 +86,8 @@ class SnapshotGuard:
         elif result is ScanResult.TORN:
             save.is_torn = True
 
-    def drain(self, timeout: float | None = None) -> None:
-        self._check_thread.drain(timeout)
+    def drain(self, timeout: float | None = None) -> bool:
+        return self._check_thread.drain(timeout)
 
     def close(self, wait: bool) -> None:
         self._check_thread.stop(wait)

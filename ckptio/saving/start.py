@@ -1,17 +1,15 @@
-"""The start of a job: look at the run, leave the job's mark in it, and start each node's agent."""
+"""The start of a job: look at the run, and leave the job's mark in it."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ckptio.agent import admin, buffers, protocol
-from ckptio.agent.client import AgentClient, grace_period
-from ckptio.backends.fsspec_settings import FsspecSettings, is_plain
+from ckptio.agent import buffers
+from ckptio.backends.fsspec_settings import is_plain
 from ckptio.distributed.world import World
 from ckptio.errors import (
+    AccessDeniedError,
     AlreadyExistsError,
     ConfigError,
-    CoordinationError,
     CorruptError,
     StorageError,
     listed,
@@ -24,11 +22,22 @@ from ckptio.store.lost_commits import refuse_lost_commits
 from ckptio.store.run import Run
 
 
+class Wishes(NamedTuple):
+    """What the start needs of the job's options."""
+
+    autoresume: bool
+    agent_options: Mapping[str, Any] | None
+    """The storage options for the agents, or `None` if the job wants no agents."""
+    tiers: tuple[int | None, bool]
+    """`replicas`, and whether there is a `local_dir`."""
+
+
 class _Arrival(NamedTuple):
     """What a rank tells rank 0."""
 
     url: str
     why_no_agent: str | None
+    tiers: tuple[int | None, bool]
 
 
 class OpenedRun(NamedTuple):
@@ -36,70 +45,64 @@ class OpenedRun(NamedTuple):
 
     inherited: list[int]
     """The commits that were there before this job."""
+    earlier_jobs: tuple[str, ...]
+    """Those that have marks."""
     is_marked: bool
     """Whether the job's mark could be written."""
     may_use_agents: bool
 
 
-def await_orphaned_agents(run: Run, world: World) -> list[str]:
-    """The addresses of this host's agents that have outlived a job of this run, once they have rescued its saves."""
-    orphaned = []
-    patience = run.timeout / 2
-    for address in protocol.addresses(run.url):
-        status = admin.inquire(address, patience, settle=True)
-        if status is None:
-            busy = admin.inquire(address)
-            if busy and busy.orphaned:
-                raise CoordinationError(
-                    f"The last job's agent (process {busy.pid}) is still committing after {patience:g} s. "
-                    "Start again when it has finished, or raise `timeout`."
-                )
-        elif status.orphaned:
-            orphaned.append(address)
-            if status.problem and world.rank == world.node_ranks[0]:
-                log.warning("The last job's unsaved steps could not be rescued: %s", status.problem)
-    return orphaned
-
-
-def open_run(
-    run: Run, world: World, what: str, *, autoresume: bool, agent_options: Mapping[str, Any] | None
-) -> tuple[OpenedRun, list[str]]:
-    """All ranks call this. Returns what rank 0 has found, and the addresses of this host's orphaned agents.
-
-    `agent_options` are the storage options for the agents, or `None` if the job wants no agents.
-    """
+def open_run(run: Run, world: World, what: str, wishes: Wishes, *, has_snapshots: bool) -> OpenedRun:
+    """All ranks call this, and learn what rank 0 has found. `has_snapshots` says that a dead job has left some."""
     with world.main.exchange(what) as exchange:
-        orphaned = await_orphaned_agents(run, world)  # First, since the listing must show what they commit.
-        why_no_agent = None if agent_options is None else _why_no_agent(run, agent_options)
-        arrivals = exchange.gather(_Arrival(sendable(run.url), why_no_agent), _Arrival)
-        opened = _look_and_mark(run, world, arrivals, autoresume) if exchange.leads else None
-        return exchange.broadcast(opened, OpenedRun), orphaned
+        why_no_agent = None if wishes.agent_options is None else _why_no_agent(run, wishes.agent_options)
+        arrivals = exchange.gather(_Arrival(sendable(run.url), why_no_agent, wishes.tiers), _Arrival)
+        opened = None
+        if exchange.leads:
+            _refuse_disagreement(world, arrivals)
+            opened = _mark(run, world, arrivals, _look(run, wishes, has_snapshots=has_snapshots), wishes)
+        return exchange.broadcast(opened, OpenedRun)
 
 
-def _look_and_mark(run: Run, world: World, arrivals: list[_Arrival], autoresume: bool) -> OpenedRun:
-    """On rank 0."""
+def _refuse_disagreement(world: World, arrivals: list[_Arrival]) -> None:
     for ranks in world.nodes:
         urls = sorted({arrivals[rank].url for rank in ranks})
         if len(urls) > 1:
             raise ConfigError(f"The ranks were given different URLs: {listed(urls)}. All need the same one.")
+    if len({arrival.tiers for arrival in arrivals}) > 1:
+        raise ConfigError("All ranks need the same `replicas`, and either all or none need a `local_dir`.")
+
+
+def _look(run: Run, wishes: Wishes, *, has_snapshots: bool) -> list[int]:
+    """On rank 0: the numbers of the run's commits."""
     sequences = run.sequences()
     if not sequences:
         _refuse_stray_checkpoints(run)
-    elif not autoresume:
+    if (sequences or has_snapshots) and not wishes.autoresume:
         raise AlreadyExistsError(
             f"{run.url} already holds checkpoints, and autoresume is off. Turn it on to continue that run, "
             "or choose another URL."
         )
+    return sequences
+
+
+def _mark(
+    run: Run, world: World, arrivals: list[_Arrival], sequences: list[int], wishes: Wishes
+) -> OpenedRun:
+    """On rank 0."""
     reasons = [arrival.why_no_agent for arrival in arrivals if arrival.why_no_agent]
     if reasons:
         log.info("Saves will block, since %s.", reasons[0])
+    wants_agents = wishes.agent_options is not None and not reasons
+    earlier_jobs = tuple(item.name for item in run.items(names.JOBS)) if wants_agents else ()
     try:
         run.mark(world.job)
     except StorageError as error:
         log.warning("%s Resuming works, but saving probably will not.", error)
-        # With no mark, an agent could not prove that it sees this run.
-        return OpenedRun(sequences, is_marked=False, may_use_agents=False)
-    return OpenedRun(sequences, is_marked=True, may_use_agents=not reasons)
+        # An agent serves only once it has seen the mark, which the first commit renews. Until then saves block.
+        may_use_agents = wants_agents and not isinstance(error, AccessDeniedError)
+        return OpenedRun(sequences, earlier_jobs, is_marked=False, may_use_agents=may_use_agents)
+    return OpenedRun(sequences, earlier_jobs, is_marked=True, may_use_agents=wants_agents)
 
 
 def _refuse_stray_checkpoints(run: Run) -> None:
@@ -138,37 +141,4 @@ def check_shared(run: Run, world: World) -> None:
     raise ConfigError(
         f"Rank {world.rank} does not see the file that rank 0 has just written to {run.url}. Give all ranks "
         "the same `storage_options`, fsspec settings and environment."
-    )
-
-
-def start_agents(run: Run, world: World, what: str, storage_options: Mapping[str, Any]) -> AgentClient:
-    """All ranks call this. Each node's first rank starts the agent, and then the others connect to it."""
-    address = protocol.address_of(run.url, world.job, world.node)
-    client = None
-    try:
-        with world.main.exchange(what):
-            if world.rank == world.node_ranks[0]:
-                client = AgentClient.start_agent(
-                    address, _setup(run, world, storage_options), world.main.abort
-                )
-        with world.main.exchange(what):
-            client = client or AgentClient(address, world.rank, run.timeout, world.main.abort)
-    except BaseException:
-        if client:
-            client.leave(finished=True)
-        raise
-    return client
-
-
-def _setup(run: Run, world: World, storage_options: Mapping[str, Any]) -> protocol.Setup:
-    return protocol.Setup(
-        url=os.fsencode(run.address),
-        storage_options=dict(storage_options),
-        fsspec_settings=FsspecSettings.for_url(run.address),
-        timeout=run.timeout,
-        grace=grace_period(),
-        job=world.job,
-        node=world.node,
-        nodes=len(world.nodes),
-        ranks=world.node_ranks,
     )

@@ -1,13 +1,14 @@
-"""Saves that a clock or a signal asks for. The ranks must agree on the step, wherever each of them is."""
+"""Saves that a clock, a signal or an outage asks for. The ranks must agree on the step, wherever each of them is."""
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
 from ckptio.distributed.world import World
-from ckptio.errors import CoordinationError
+from ckptio.errors import CoordinationError, MissedDeadlineError
 from ckptio.threads import start_thread
 
 
@@ -42,11 +43,12 @@ class Triggers:
     Only these threads take part, so it does not matter where training is waiting meanwhile.
     """
 
-    def __init__(self, world: World, seconds: Mapping[Due, float]) -> None:
-        """`seconds` has the intervals that are times."""
+    def __init__(self, world: World, seconds: Mapping[Due, float], wants_save: Callable[[], bool]) -> None:
+        """`seconds` has the intervals that are times. `wants_save` says whether a failed save is to be tried again."""
         self.signal = 0
         """The signal that the ranks have agreed to stop for."""
         self._seconds = seconds
+        self._wants_save = wants_save
         self._channel = world.channel("schedule")
         self._channel.watch = self._raise_if_over
         self._thread: threading.Thread | None = None
@@ -59,6 +61,10 @@ class Triggers:
         self._last_step: int | None = None
         self._agreements: list[_Agreement] = []
         self._is_voting = False
+        self._is_save_agreed = False
+        """Whether a save to storage has been agreed on, and not yet been tried."""
+        self._misses: list[MissedDeadlineError] = []
+        """The last two votes that a rank has missed, since training began to wait."""
         self._received_signal = 0
         self._error: CoordinationError | None = None
 
@@ -71,8 +77,7 @@ class Triggers:
         """Note that training is at `step`. Returns the step before, and what the ranks have agreed on for this one."""
         with self._changed:
             if self._is_voting or self._wish():
-                self._wake.set()
-                self._changed.wait_for(lambda: self._error or not (self._is_voting or self._wish()))
+                self._wait_for_vote()
             if self._error:
                 raise self._error
             previous = step - 1 if self._last_step is None else self._last_step
@@ -82,8 +87,28 @@ class Triggers:
                 due = max(due, self._agreements.pop(0).due)
             return previous, due
 
-    def restart_clocks(self, *, durable: bool) -> None:
-        """After a save, or with `durable=False` a snapshot."""
+    def _wait_for_vote(self) -> None:
+        """Under the lock. A rank that misses one vote may just be late, so this raises only at the second."""
+        self._misses.clear()
+        self._wake.set()
+        self._changed.wait_for(
+            lambda: self._error or len(self._misses) > 1 or not (self._is_voting or self._wish())
+        )
+        if len(self._misses) > 1:
+            raise self._misses[-1]
+
+    @contextmanager
+    def saving(self, *, durable: bool) -> Iterator[None]:
+        """Stands around a save, or with `durable=False` a snapshot. An outage must not ask for another meanwhile."""
+        self._restart_clocks(durable=durable)
+        self._is_save_agreed |= durable
+        try:
+            yield
+        finally:
+            if durable:
+                self._is_save_agreed = False
+
+    def _restart_clocks(self, *, durable: bool) -> None:
         for due in self._seconds:
             if durable or due is Due.SNAPSHOT:
                 self._clock_started[due] = time.monotonic()
@@ -92,7 +117,7 @@ class Triggers:
         with self._changed:
             self._last_step = step
             self._agreements = [_Agreement(agreement.due, step) for agreement in self._agreements]
-        self.restart_clocks(durable=True)
+        self._restart_clocks(durable=True)
 
     def on_signal(self, number: int) -> None:
         """Called from a signal handler, so it takes no lock."""
@@ -115,9 +140,9 @@ class Triggers:
                 self._wake.clear()
                 if self._wish():
                     channel.request_exchange()
-                    self._vote()
+                    self._vote_or_miss()
                 elif channel.is_exchange_requested():
-                    self._vote()
+                    self._vote_or_miss()
         except CoordinationError as error:
             with self._changed:
                 self._error = error
@@ -128,10 +153,21 @@ class Triggers:
         if self._received_signal:
             return Due.STOP
         if self._channel.leads:
+            if not self._is_save_agreed and self._wants_save():
+                return Due.SAVE
             for due, interval in self._seconds.items():
                 if time.monotonic() - self._clock_started[due] >= interval:
                     return due
         return Due.NOTHING
+
+    def _vote_or_miss(self) -> None:
+        try:
+            self._vote()
+        except MissedDeadlineError as error:  # The wish stays, so there will be another vote.
+            with self._changed:
+                self._misses = [*self._misses[-1:], error]
+                self._is_voting = False
+                self._changed.notify_all()
 
     def _vote(self) -> None:
         with self._changed:
@@ -150,6 +186,7 @@ class Triggers:
             for due in self._seconds:
                 if due <= agreed.due:
                     self._clock_started[due] = float("inf")  # Until that save has been made.
+            self._is_save_agreed |= agreed.due >= Due.SAVE
             self._is_voting = False
             self._changed.notify_all()
 

@@ -1,13 +1,13 @@
 """The one part in which background and blocking saves differ."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from ckptio.saving.in_flight import InFlightSave
 from ckptio.saving.late_proofs import LateProofs
-from ckptio.saving.request import SaveDecision
+from ckptio.saving.request import Obstacles, SaveDecision
 from ckptio.store.write.divergence import FloatSpan
 from ckptio.tensors.flatten import FlatState
 from ckptio.tensors.stream import TensorStream
@@ -20,15 +20,25 @@ class WritePath(ABC):
     """
 
     @property
+    def has_buffers(self) -> bool:
+        """Whether there is memory for a staging buffer."""
+        return False
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        """Whether it would keep more buffers or replicas if it could."""
+        return False
+
+    @property
     def can_stage(self) -> bool:
         """Whether it has a buffer and an agent. If not, saves block, and snapshots go to the storage too."""
         return False
 
     # A save calls these, in this order.
 
-    def before_capture(self, durable: bool) -> None:
-        """Wait for whatever of an earlier save is in this one's way."""
-        return
+    @abstractmethod
+    def before_capture(self, *, durable: bool, is_scheduled: bool) -> Obstacles:
+        """Wait for whatever of an earlier save is in this one's way. A scheduled save does not wait for a stall."""
 
     def agent_problem(self) -> str | None:
         """Why this rank's agent cannot serve, if it has one."""
@@ -43,10 +53,19 @@ class WritePath(ABC):
         return False
 
     def make_room(
-        self, what: str, stream: TensorStream, trained: list[FloatSpan], decision: SaveDecision
-    ) -> None:
-        """Get ready for `stream`, whose trained parameters are at `trained`. All ranks are here, and may talk."""
-        return
+        self,
+        what: str,
+        stream: TensorStream,
+        trained: list[FloatSpan],
+        decision: SaveDecision,
+        *,
+        may_block: bool,
+    ) -> bool:
+        """Get ready for `stream`, whose trained parameters are at `trained`. All ranks are here, and may talk.
+
+        Returns whether the save can be made, which is the same on all ranks.
+        """
+        return may_block
 
     def stage(
         self, save: InFlightSave, stream: TensorStream, flat: FlatState, late_proofs: LateProofs | None
@@ -56,7 +75,7 @@ class WritePath(ABC):
 
     @abstractmethod
     def write_and_commit(self, save: InFlightSave, stream: TensorStream) -> None:
-        """If the save was not staged, see it through on this thread, and raise its failure."""
+        """If the save was not staged, see it through on this thread."""
 
     # The job calls these.
 
@@ -64,12 +83,20 @@ class WritePath(ABC):
         """After `delay` seconds, get ready for saves of about `size` bytes on this rank."""
         return
 
-    def memory_sources(self) -> list[str]:
-        """The addresses of the agents that hold this job's saves, for a resume to read from."""
-        return []
+    def run_in_turn(self, work: Callable[[], None]) -> None:
+        """Do `work`, behind training if that is possible, and before any later save's commit."""
+        work()
 
-    def rollback(self, what: str, step: int | None) -> None:
-        """Before a resume of `step`, or of the newest. All ranks are here, and may talk."""
+    def agent_with_saves(self) -> str | None:
+        """The address of the agent, if it holds saves of this job."""
+        return None
+
+    def commit_newest_snapshot(self, is_wanted: Callable[[InFlightSave], bool]) -> None:
+        """If the newest save is a snapshot, and is wanted. All ranks call this, when no save is in flight."""
+        return
+
+    def forget_snapshots(self) -> None:
+        """The job goes back to a checkpoint, so that no rescue must commit them."""
         return
 
     def pause(self) -> None:
@@ -79,6 +106,14 @@ class WritePath(ABC):
     def drain(self) -> None:
         """Wait until every save so far has ended."""
         return
+
+    def before_end(self) -> None:
+        """The job is about to end, well or not."""
+        return
+
+    def drain_while_moving(self) -> bool:
+        """`drain` for a job that has failed. It gives up on a stall, and then returns False."""
+        return True
 
     def close(self, *, finished: bool, wait: bool) -> None:
         """`finished` says that the job has ended well. Without `wait`, threads are left to end by themselves."""

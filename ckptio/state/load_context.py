@@ -35,8 +35,8 @@ from ckptio.tensors.strides import allocate
 
 RANDOM = "ckptio.random"
 
-OpenReader = Callable[[Mapping[str, memoryview], Callable[[int], None]], CheckpointReader]
-"""Opens the stored bytes, given those that are in memory already and a callback for the progress."""
+OpenReader = Callable[[Callable[[int], None]], CheckpointReader]
+"""Opens the stored bytes, given a callback for the progress."""
 
 
 class LoadContext(RankView):

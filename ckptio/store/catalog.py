@@ -19,14 +19,15 @@ class CheckpointInfo:
     Attributes:
         step: The training step.
         url: The run, without credentials.
-        sequence: Its place in commit order. `None` for a snapshot in memory.
+        sequence: Its place in commit order. `None` for a snapshot.
         time: When it was committed, or a snapshot taken, in UTC.
         size: Bytes of tensor data, over all ranks.
         world_size: The number of ranks that saved it.
         blocked: Seconds that `save` or `resume` held up training on rank 0.
         elapsed: Seconds from the call to the commit, or to the end of the resume.
         metrics: Those that were given to `save`.
-        source: Where the data is or came from: `storage`, `memory`, or `memory and storage`.
+        source: Where the data is or came from: `memory`, `local disk`, `another node` or `storage`, or
+            several of these, as in `memory and storage`.
         diverged: Whether a trained parameter had turned NaN or infinite. A snapshot is checked later, and says
             False.
     """

@@ -51,11 +51,34 @@ class PendingCommit(Struct):
     seams: list[Seam] = []
     diverged: bool = False
     """Known only once the nodes have written."""
+    origin: str = ""
+    """As in the commit."""
 
     def take_placement(self, placement: Placement) -> None:
         """Take over what rank 0's placement leaves to the commit."""
         self.plain = placement.plain
         self.seams = placement.seams
+
+    def as_commit(self, manifests: Sequence[str], rescued: bool) -> Commit:
+        """The commit, but for its number and its time."""
+        return Commit(
+            format=records.VERSION,
+            sequence=0,
+            step=self.attempt.step,
+            attempt=str(self.attempt),
+            index=records.digest(self.index),
+            manifests=list(manifests),
+            time=self.started,
+            blocked=self.blocked,
+            elapsed=0,
+            world_size=self.world_size,
+            size=self.size,
+            metrics={name: _metric(value) for name, value in self.metrics.items()},
+            rescued=rescued,
+            origin=self.origin,
+            imported=self.imported,
+            diverged=self.diverged,
+        )
 
 
 def commit_nodes(
@@ -83,23 +106,7 @@ def _commit(
         raise AlreadyExistsError(
             f"Step {pending.attempt.step} was not committed: `ckptio gc --force` has deleted {run.where(attempt)}."
         )
-    record = Commit(
-        format=records.VERSION,
-        sequence=0,
-        step=pending.attempt.step,
-        attempt=attempt,
-        index=records.digest(pending.index),
-        manifests=list(manifests),
-        time=0,
-        blocked=pending.blocked,
-        elapsed=0,
-        world_size=pending.world_size,
-        size=pending.size,
-        metrics={name: _metric(value) for name, value in pending.metrics.items()},
-        rescued=rescued,
-        imported=pending.imported,
-        diverged=pending.diverged,
-    )
+    record = pending.as_commit(manifests, rescued)
     if not pending.plain:
         record = complete(run, record, pending.seams)
     head = lineage.head

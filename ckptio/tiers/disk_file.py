@@ -21,8 +21,9 @@ from ckptio.backends.contract import Stream
 from ckptio.backends.posix import PosixBackend, write_direct
 from ckptio.errors import CorruptError
 from ckptio.format.records import COMMIT_LIMIT, MAX_RANKS, METADATA_LIMIT, digest
+from ckptio.store.read.nearer import LOCAL_DISK
 from ckptio.threads import in_parallel, within
-from ckptio.tiers.parts import LOCAL_DISK, PartCopy, PartSummary
+from ckptio.tiers.parts import PartCopy, PartSummary
 
 _MAGIC = b"ckptpart"
 _VERSION = 1

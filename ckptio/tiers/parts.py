@@ -10,14 +10,9 @@ from ckptio.errors import CorruptError
 from ckptio.format.names import Attempt
 from ckptio.format.records import Pieces, digest
 from ckptio.store.commit import Lineage, PendingCommit
+from ckptio.store.read.nearer import MEMORY
 from ckptio.store.read.reader import MemoryRange
 from ckptio.store.write.sections import WritePlan
-
-MEMORY = "memory"
-LOCAL_DISK = "local disk"
-ANOTHER_NODE = "another node"
-TIERS = (MEMORY, LOCAL_DISK, ANOTHER_NODE)
-"""Nearest first. These are the words of `CheckpointInfo.source`."""
 
 
 class PartSummary(Struct, frozen=True, kw_only=True):
@@ -27,11 +22,16 @@ class PartSummary(Struct, frozen=True, kw_only=True):
     rank: int
     node: int
     """That of `rank` in the job that saved it, wherever this copy is."""
+    node_size: int = 1
+    """How many ranks that node had."""
+    nodes: int = 1
     world_size: int
     size: int
     """Of the stream."""
     durable: bool
     """Whether it was meant for the storage."""
+    is_replicated: bool = False
+    """Whether it was meant to have replicas."""
     lineage: Lineage
     earlier_jobs: tuple[str, ...] = ()
     """The jobs that had marks in the run when this save's job began."""
@@ -40,6 +40,7 @@ class PartSummary(Struct, frozen=True, kw_only=True):
     diverged: bool = False
     record_digest: str = ""
     """Empty until the part is sealed."""
+    record_size: int = 0
 
 
 class PartRecord(Struct):
@@ -82,7 +83,7 @@ class PartCopy(ABC):
 
     def __str__(self) -> str:
         summary = self.summary
-        return f"the copy of rank {summary.rank}'s part of step {summary.attempt.step} from {self.tier}"
+        return f"the copy of rank {summary.rank}'s part of step {summary.attempt.step} ({self.tier})"
 
 
 class MemoryCopy(PartCopy):

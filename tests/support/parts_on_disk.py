@@ -6,8 +6,9 @@ from ckptio.backends.buffers import aligned
 from ckptio.format.names import Attempt
 from ckptio.format.records import digest
 from ckptio.store.commit import Lineage
+from ckptio.store.read.nearer import LOCAL_DISK
 from ckptio.tiers.disk import NodeFolder, find_parts
-from ckptio.tiers.parts import LOCAL_DISK, PartSummary
+from ckptio.tiers.parts import PartSummary
 
 URL = "s3://bucket/run"
 OLD, NEW = "a" * 12, "b" * 12

@@ -181,14 +181,13 @@ def is_weights(value: Any) -> bool:
 
 def open_reader(
     checkpoint: Checkpoint,
-    memory: Mapping[str, memoryview] | None = None,
     progress: Callable[[int], None] | None = None,
 ) -> CheckpointReader:
     """The reader for a checkpoint of any kind."""
     origin = _origin_of(checkpoint)
     if isinstance(origin, ForeignCheckpoint):
         return PieceReader(checkpoint, origin.source, progress)
-    return CheckpointReader(origin, memory, progress)
+    return CheckpointReader(origin, progress)
 
 
 def read_now(checkpoint: Checkpoint, stored: UnreadTensor) -> Tensor:

@@ -1,16 +1,19 @@
 """An opened checkpoint: its metadata, read as it is needed, and where each region's bytes are."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
+from ckptio.backends.contract import Stream
 from ckptio.errors import CheckpointError, CorruptError, NotFoundError, PrunedError
 from ckptio.format import names, records
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.records import BLOCK, Commit, Copy, Entry, Index, Section
 from ckptio.format.regions import Region, intersect, tiles
+from ckptio.store.read.nearer import NearerCopy
 from ckptio.store.run import Run, reading_twice
 from ckptio.threads import in_parallel
 
@@ -78,9 +81,13 @@ class _ShardPart(NamedTuple):
 class Checkpoint:
     """A commit with its index and manifests. Each file is read, and checked, when it is first needed."""
 
-    def __init__(self, run: Run, commit: Commit) -> None:
+    def __init__(
+        self, run: Run, commit: Commit, nearer_copies: Callable[[int], Sequence[NearerCopy]] = lambda rank: ()
+    ) -> None:
         self.run = run
         self.commit = commit
+        self.nearer_copies = nearer_copies
+        """Gives the copies of a rank's data that are to be tried before the storage, nearest first."""
         self._ranks: dict[int, RankData] = {}
         self._shards: dict[tuple[int, Region], list[_ShardPart]] = {}
 
@@ -210,6 +217,10 @@ class Checkpoint:
             shards = [_ShardPart(rank, self.rank(rank), part) for rank, part in parts]
             self._shards[id(copy), region] = shards
         return shards
+
+    def open(self, path: str, start: int, stop: int) -> AbstractContextManager[Stream]:
+        """A range of a data file in the storage."""
+        return self.run.backend.open(path, start, stop)
 
     def missing(self, path: str) -> CheckpointError:
         """The error for a file that is not there: damage, unless the whole checkpoint has been deleted."""

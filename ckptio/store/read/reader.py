@@ -1,7 +1,6 @@
 """Read ranges of a checkpoint's data into given memory, checking every block on the way."""
 
 import os
-import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,11 +13,12 @@ import numpy as np
 from fastcrc import crc32
 
 from ckptio.backends.contract import Stream
-from ckptio.errors import CorruptError, NotFoundError, listed
+from ckptio.errors import CheckpointError, CorruptError, NotFoundError, listed
 from ckptio.format.dtypes import ITEM_SIZE
-from ckptio.format.records import BLOCK, File, piece_digest
+from ckptio.format.records import BLOCK, File
 from ckptio.log import log
 from ckptio.store.read.checkpoint import Checkpoint, RankData
+from ckptio.store.read.nearer import MEMORY, STORAGE, NearerCopy
 from ckptio.store.run import reading_twice
 from ckptio.threads import in_parallel, note_progress
 
@@ -86,28 +86,18 @@ class MemoryRange:
 
 
 class CheckpointReader:
-    """Reads a checkpoint's data from its memory sources where it can, and else from storage.
+    """Reads a checkpoint's data from its nearest copy that is intact, and in the end from the storage.
 
-    `memory` holds copies of some files by path, or of pieces by digest. They are checked like stored ones, and a
-    damaged one is passed over. `progress` is given numbers of bytes, from any thread.
+    All copies have the same checksums. `progress` is given numbers of bytes, from any thread.
     """
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        memory: Mapping[str, memoryview] | None = None,
-        progress: Callable[[int], None] | None = None,
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, progress: Callable[[int], None] | None = None) -> None:
         self.checkpoint = checkpoint
         self.sources: set[str] = set()
-        """Which of `memory` and `storage` it has read from."""
-        self._memory = dict(memory or {})
+        """The tiers that it has read from."""
         self._progress = progress
-        self._digests: dict[int, list[tuple[int, str]]] = {}
-        """For a rank: the offset and the digest of each piece, in order."""
-        self._digest_locks: dict[str, threading.Lock] = {}
-        self._is_intact: dict[str, bool] = {}
-        """By digest, for the pieces in memory that have been checked."""
+        self._faulty: set[NearerCopy] = set()
+        """The copies that it has warned of. Their other blocks may still be of use."""
 
     def read(self, ranges: Sequence[Range], owner: object = None) -> None:
         """Fill the ranges. `owner` is kept alive for as long as a thread may write to them."""
@@ -121,20 +111,17 @@ class CheckpointReader:
 
     def requests(self, ranges: Sequence[Range]) -> list[ReadRequest]:
         """What `read` runs, for a caller with threads of its own. The ranges are filled once all have returned."""
-        by_digest, from_files = self._find_pieces_in_memory(ranges) if self._memory else ({}, ranges)
         return [
-            *(partial(self._read_piece, digest, wanted) for digest, wanted in by_digest.items()),
-            *self._file_requests(from_files),
+            partial(self._run, task)
+            for rank, blocks in self._by_block(ranges).items()
+            for task in self._tasks(rank, blocks)
         ]
 
     def threads_for(self, ranks: Iterable[int]) -> int:
         """How many requests for these ranks' data are worth running at once."""
         threads = self.checkpoint.run.backend.threads
-        if self._memory and all(
-            file.path in self._memory
-            for rank in set(ranks)
-            for file in self.checkpoint.rank(rank).section.files
-        ):
+        copies_by_rank = map(self.checkpoint.nearer_copies, set(ranks))
+        if all(copies and copies[0].tier == MEMORY for copies in copies_by_rank):
             # Memory has no waiting to overlap, and more threads than cores only crowd each other's caches.
             return min(threads, os.cpu_count() or 1)
         return threads
@@ -153,13 +140,6 @@ class CheckpointReader:
             block = max(bisect_right(edges, edges[block] + most) - 1, block + 1)
         return borders
 
-    def _file_requests(self, ranges: Sequence[Range]) -> list[ReadRequest]:
-        return [
-            partial(self._run, task)
-            for rank, blocks in self._by_block(ranges).items()
-            for task in self._tasks(rank, blocks)
-        ]
-
     def _by_block(self, ranges: Sequence[Range]) -> dict[int, dict[int, _BlockParts]]:
         """Cut the ranges at the edges of blocks, and sort the parts by rank and block."""
         by_rank: dict[int, dict[int, _BlockParts]] = {}
@@ -177,49 +157,6 @@ class CheckpointReader:
                 block += 1
             blocks[block].append((offset - edges[block], into))
         return by_rank
-
-    def _find_pieces_in_memory(
-        self, ranges: Sequence[Range]
-    ) -> tuple[dict[str, list[tuple[int, Range]]], list[Range]]:
-        """The ranges that lie in a piece in memory, by its digest and with their offsets in it. And the others."""
-        for rank in {rank for rank, _, _ in ranges} - self._digests.keys():
-            pieces = self.checkpoint.rank(rank).section.pieces
-            self._digests[rank] = sorted(zip(pieces.offset, pieces.digest, strict=False))
-        from_files: list[Range] = []
-        by_digest: dict[str, list[tuple[int, Range]]] = {}
-        for wanted_range in ranges:
-            rank, offset, into = wanted_range
-            following = bisect_right(self._digests[rank], offset, key=itemgetter(0))
-            start, digest = self._digests[rank][following - 1] if following else (0, "")
-            if digest in self._memory and offset - start + len(into) <= len(self._memory[digest]):
-                by_digest.setdefault(digest, []).append((offset - start, wanted_range))
-            else:
-                from_files.append(wanted_range)
-        return by_digest, from_files
-
-    def _read_piece(self, digest: str, wanted: list[tuple[int, Range]]) -> None:
-        """Fill ranges from a piece in memory, or from the files if it is damaged."""
-        if not self._check_piece(digest):
-            for request in self._file_requests([wanted_range for _, wanted_range in wanted]):
-                request()
-            return
-        memory = self._memory[digest]
-        for offset_in_piece, (_, _, into) in wanted:
-            copy_bytes(into, memory[offset_in_piece : offset_in_piece + len(into)])
-            if self._progress:
-                self._progress(len(into))
-        self.sources.add("memory")
-
-    def _check_piece(self, digest: str) -> bool:
-        """Whether a piece in memory is intact. It is hashed once, however many requests want a part of it."""
-        with self._digest_locks.setdefault(digest, threading.Lock()):
-            if digest not in self._is_intact:
-                self._is_intact[digest] = piece_digest(self._memory[digest]) == digest
-                if not self._is_intact[digest]:
-                    log.warning(
-                        "A piece of %s in memory is damaged; reading it from storage.", self.checkpoint
-                    )
-            return self._is_intact[digest]
 
     def _tasks(self, rank: int, blocks: Mapping[int, _BlockParts]) -> list[ReadTask]:
         """Join a rank's wanted blocks into runs, each of which takes one request."""
@@ -243,24 +180,24 @@ class CheckpointReader:
 
     def _run(self, task: ReadTask, to_the_end: bool = False) -> None:
         """Do one task. With `to_the_end`, also see that a stored file is no longer than it should be."""
-        if not self._run_from_memory(task):
-            self._run_from_storage(task, to_the_end)
+        for copy in self.checkpoint.nearer_copies(task.data.section.rank):
+            if self._run_from_copy(task, copy):
+                return
+        self._run_from_storage(task, to_the_end)
 
-    def _run_from_memory(self, task: ReadTask) -> bool:
-        """False if no memory source has the file, or if its copy is damaged."""
-        path = task.file.path
-        memory = self._memory.get(path)
-        if memory is None:
-            return False
-        start = task.number_in_file(task.first) * BLOCK
-        stop = min(start + len(task.blocks) * BLOCK, task.file.size)
+    def _run_from_copy(self, task: ReadTask, copy: NearerCopy) -> bool:
+        """False if the copy is damaged there, or cannot be read."""
+        edges = task.data.edges
         try:
-            self._deliver(task, MemoryRange(memory[start:stop]))
-        except CorruptError:
-            if self._memory.pop(path, None) is not None:
-                log.warning("The copy of %s in memory is damaged; reading it from storage.", path)
+            with copy.open(edges[task.first], edges[task.first + len(task.blocks)]) as stream:
+                self._deliver(task, stream)
+        except CheckpointError as error:
+            if copy not in self._faulty:
+                self._faulty.add(copy)
+                fault = "It is damaged." if isinstance(error, CorruptError) else error
+                log.warning("Passing over %s. %s", copy, fault)
             return False
-        self.sources.add("memory")
+        self.sources.add(copy.tier)
         return True
 
     def _run_from_storage(self, task: ReadTask, to_the_end: bool) -> None:
@@ -272,7 +209,7 @@ class CheckpointReader:
         extra_bytes = 1 if to_the_end and end == len(file.crcs) else 0
 
         def read() -> None:
-            with run.backend.open(file.path, start, stop + extra_bytes) as stream:
+            with self.checkpoint.open(file.path, start, stop + extra_bytes) as stream:
                 self._deliver(task, stream, compressed=bool(file.zstd))
                 if extra_bytes and stream.take(1):
                     raise CorruptError(f"{run.where(file.path)} is longer than was written.")
@@ -281,7 +218,7 @@ class CheckpointReader:
             reading_twice(read)
         except NotFoundError:
             raise self.checkpoint.missing(file.path) from None
-        self.sources.add("storage")
+        self.sources.add(STORAGE)
 
     def _deliver(self, task: ReadTask, source: Stream, compressed: bool = False) -> None:
         """Take a task's blocks from `source`, put the wanted parts in their places, and check each block."""

@@ -291,7 +291,3 @@ class IncrementalWrite:
         return files, replace(
             pieces, offset=[offsets[unit] for unit in units], digest=[self._digests[unit] for unit in units]
         )
-
-    def ranges(self) -> dict[str, tuple[int, int]]:
-        """Where in the stream the content with each digest lies."""
-        return dict(zip(self._digests, pairwise(self._edges), strict=True))

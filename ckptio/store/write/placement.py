@@ -123,6 +123,11 @@ class Placement(Struct):
     incremental: bool = False
     plain: bool = False
 
+    @property
+    def files_are_stream(self) -> bool:
+        """Whether the files, uncompressed and end to end, are the stream. Only `packed` is ever compressed."""
+        return self.plain or (self.compressed and not self.incremental)
+
 
 Writer = Callable[[Share], Placement]
 """Decides which files a rank's pieces go to. It is called whenever names, shapes or sharding change."""

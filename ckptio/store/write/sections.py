@@ -19,9 +19,6 @@ from ckptio.store.write.placement import Placement
 
 _FILES_PER_SYNC = 128
 
-DigestRanges = dict[int, Callable[[], dict[str, tuple[int, int]]]]
-"""For each rank of an incremental save: what gives the range of its stream that has each digest."""
-
 
 class WritePlan(Struct):
     """All that one rank adds to an attempt, but for the bytes of its stream."""
@@ -74,16 +71,8 @@ class _FullWrite:
         return [self._files[number] for number in sorted(self._files)], self._placement.pieces
 
 
-def write_sections(
-    run: Run,
-    attempt: str,
-    parts: Sequence[tuple[WritePlan, ByteSource]],
-    digest_ranges: DigestRanges | None = None,
-) -> list[bytes]:
-    """Make these ranks' data files durable, and give each one's section of the manifest.
-
-    An incremental save also fills `digest_ranges`, so that an agent can serve its pieces from memory.
-    """
+def write_sections(run: Run, attempt: str, parts: Sequence[tuple[WritePlan, ByteSource]]) -> list[bytes]:
+    """Make these ranks' data files durable, and give each one's section of the manifest."""
     writer = FileWriter(run, attempt)
     # The ranks may have heard of different commits. Each one's is safe to build on, and so is the newest.
     lineage = max((write_plan.lineage for write_plan, _ in parts), key=lambda known: known.head)
@@ -105,6 +94,4 @@ def write_sections(
         values = {name: Raw(value) for name, value in write_plan.values.items()}
         section = Section(write_plan.rank, files, pieces, values, write.damaged, source.diverged)
         sections.append(records.encode(section))
-        if digest_ranges is not None and isinstance(write, IncrementalWrite):
-            digest_ranges[write_plan.rank] = write.ranges
     return sections

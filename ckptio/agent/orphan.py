@@ -1,0 +1,178 @@
+"""An agent's life after its job has crashed: it lends its parts to a restart, or else commits them itself."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+from ckptio import errors
+from ckptio.agent.protocol import Setup
+from ckptio.agent.rescue import Rescue
+from ckptio.agent.shelf import Shelf
+from ckptio.store.run import Run
+from ckptio.threads import on_progress, start_thread
+from ckptio.tiers.disk import find_parts
+from ckptio.tiers.parts import PartCopy
+
+_LEAST_PATIENCE = 12.0
+"""Seconds that a rescue may stand still, however short the grace period. It waits nearly that for a silent node."""
+_LONGEST_PAUSE = 10.0
+"""Between two tries at the rescue."""
+_SECONDS_BETWEEN_REPORTS = 0.5
+
+
+class _Interrupted(Exception):
+    """A restart has borrowed the parts, or the agent is about to exit."""
+
+
+class Orphan:
+    """The main thread calls `live`, and admin clients' threads the rest. The rescue has a thread of its own.
+
+    So the agent exits when its grace period is over, even if the storage holds the rescue for ever.
+    """
+
+    def __init__(self, run: Run | None, setup: Setup, shelf: Shelf) -> None:
+        self.problem: str | None = None
+        """Why the rescue has not committed all that it should."""
+        self._run = run
+        self._setup = setup
+        self._shelf = shelf
+        self._active_at = 0.0
+        """When the rescue last moved on, or a restart gave the parts back. The grace period counts from then."""
+
+        self._changed = threading.Condition()
+        """Guards the attributes below."""
+        self._is_sealed = False
+        self._is_settled = False
+        """Whether the rescue has done what it can for now."""
+        self._leases = 0
+        self._is_over = False
+
+    # The main thread
+
+    def live(self) -> None:
+        """Return when the process may exit."""
+        self.note_progress()
+        with on_progress(self.note_progress):
+            for part in self._shelf.complete_parts():
+                is_committed = part.summary.attempt.number <= self._shelf.done_up_to
+                if not (is_committed and part.summary.files_are_stream):
+                    part.seal(self._setup.timeout)
+        with self._changed:
+            self._is_sealed = True
+            self._changed.notify_all()
+        if self._run is None:
+            return
+        start_thread("ckptio-rescuer", self._rescue_until_done)
+        with self._changed:
+            while not self._is_over and (seconds := self._seconds_left()) > 0:
+                self._changed.wait(seconds)
+            self._is_over = True
+            self._changed.notify_all()
+
+    def _seconds_left(self) -> float:
+        grace = self._setup.grace
+        if self._leases:
+            return _LEAST_PATIENCE
+        if not self._is_settled:
+            grace = max(grace, _LEAST_PATIENCE)
+        elif not self._shelf.numbers():
+            return 0
+        return self._active_at + grace - time.monotonic()
+
+    # The rescuer
+
+    def _rescue_until_done(self) -> None:
+        """An outage may pass, so a rescue that fails is tried again, within the grace period."""
+        assert self._run is not None
+        rescue = Rescue(self._run, self._setup, self._shelf, self)
+        pause = 0.5
+        first_failure: float | None = None
+        while self._await_turn():
+            try:
+                rescue.run(self._copies(self._run))
+            except _Interrupted:
+                first_failure = None
+            except Exception as error:
+                first_failure = first_failure or time.monotonic()
+                self._active_at = first_failure  # What a failed try has written does not count.
+                self.settle(errors.describe(error)[1])
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            else:
+                self.settle(self.problem)
+                return
+
+    def _await_turn(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_over or not self._leases)
+            return not self._is_over
+
+    def _copies(self, run: Run) -> list[PartCopy]:
+        """Those of the job's saves that are not known to be committed."""
+        setup = self._setup
+        copies: list[PartCopy] = [part.as_copy() for part in self._shelf.complete_parts()]
+        if setup.local_dir:
+            copies += find_parts(os.fsdecode(setup.local_dir), run.url, setup.timeout)
+        return [
+            copy
+            for copy in copies
+            if copy.summary.attempt.job == setup.job and copy.summary.attempt.number > self._shelf.done_up_to
+        ]
+
+    # The rescue tells of itself through these three.
+
+    def note_progress(self) -> None:
+        self._active_at = time.monotonic()
+
+    def raise_if_interrupted(self) -> None:
+        if self._leases or self._is_over:
+            raise _Interrupted
+
+    def settle(self, problem: str | None) -> None:
+        with self._changed:
+            self.problem = problem
+            self._is_settled = True
+            self._changed.notify_all()
+
+    # Admin clients' threads
+
+    def await_rescue(self, report: Callable[[], None]) -> None:
+        """Wait until the rescue has done what it can. `report` is called now and then while it moves on."""
+        self._await(lambda: self._is_settled or self._is_over, report)
+
+    @contextmanager
+    def lending(self, report: Callable[[], None]) -> Iterator[None]:
+        """Hold the rescue up, since the restart will commit what it takes. The parts are sealed in the block."""
+        with self._changed:
+            self._leases += 1
+        try:
+            self._await(lambda: self._is_sealed, report)
+            for save in self._shelf.saves():
+                save.stop_writing("A restart has taken the save over.")
+            yield
+        finally:
+            with self._changed:
+                self._leases -= 1
+                self.note_progress()
+                self._changed.notify_all()
+
+    def narrow(self, numbers: Collection[int]) -> None:
+        """Free the memory of all other saves."""
+        self._shelf.keep_only(numbers)
+
+    def dismiss(self) -> None:
+        with self._changed:
+            self._is_over = True
+            self._changed.notify_all()
+
+    def _await(self, is_ready: Callable[[], bool], report: Callable[[], None]) -> None:
+        reported = self._active_at
+        while True:
+            with self._changed:
+                if self._changed.wait_for(is_ready, _SECONDS_BETWEEN_REPORTS):
+                    return
+            if self._active_at > reported:
+                reported = self._active_at
+                report()

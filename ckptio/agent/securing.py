@@ -1,0 +1,105 @@
+"""The agent's side of securing a save: seal its node's parts, check the replicas, and write both to the disk."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from ckptio import errors
+from ckptio.agent import protocol
+from ckptio.agent.saves import HeldPart
+from ckptio.agent.shelf import Shelf
+from ckptio.errors import CheckpointError, CoordinationError
+from ckptio.threads import on_progress, start_thread
+from ckptio.tiers.disk import NodeFolder
+
+Reply = Callable[[protocol.Message], None]
+
+
+class Keeper:
+    """A rank's thread calls it, and it does each part's work on a new thread."""
+
+    def __init__(
+        self, setup: protocol.Setup, url: str, shelf: Shelf, note_progress: Callable[[], None]
+    ) -> None:
+        self._setup = setup
+        self._url = url
+        self._shelf = shelf
+        self._note_progress = note_progress
+        self._lock = threading.Lock()
+        """Guards the next two attributes."""
+        self._folder: NodeFolder | None = None
+        self._newest_on_disk = 0
+
+    def seal(self, request: protocol.Seal, rank: int, reply: Reply) -> None:
+        """Answer with `Sealed`, and then with `Kept`."""
+        save = self._shelf.save(request.number)
+        part = save.parts.get(rank) if save else None
+
+        def seal_and_write() -> None:
+            if part is None or not part.stream.complete:
+                raise CoordinationError(f"The agent of rank {rank} no longer has that save.")
+            part.seal(self._setup.timeout)
+            reply(protocol.Sealed(request.number, rank, part.summary, part.encoded_record))
+            self._write(part, request.acknowledged)
+
+        start_thread("ckptio-keeper", partial(self._report, seal_and_write, request.number, rank, reply))
+
+    def keep_replica(self, replica: protocol.Replica, fd: int, reply: Reply) -> None:
+        """Answer with `Kept`."""
+        summary = replica.summary
+        buffer = self._shelf.map_buffer(summary.rank, replica.slot, fd, replica.size)
+
+        def check_and_write() -> None:
+            part = HeldPart.replica(summary, replica.record, buffer, self._setup.timeout)
+            self._shelf.add_replica(replica.slot, part)
+            self._write(part, replica.acknowledged)
+
+        number = summary.attempt.number
+        start_thread("ckptio-keeper", partial(self._report, check_and_write, number, summary.rank, reply))
+
+    def _report(self, work: Callable[[], None], number: int, rank: int, reply: Reply) -> None:
+        try:
+            with on_progress(self._note_progress):
+                work()
+        except Exception as error:
+            reply(protocol.Kept(number, rank, errors.describe(error)))
+        else:
+            reply(protocol.Kept(number, rank))
+
+    def _write(self, part: HeldPart, acknowledged: int) -> None:
+        """The disk has two saves at most: the last one that was acknowledged, and this one."""
+        if self._setup.local_dir is None:
+            return
+        number = part.summary.attempt.number
+        with self._lock:
+            folder = self._open_folder()
+            if number > self._newest_on_disk:
+                folder.keep_only({acknowledged, number})
+                self._newest_on_disk = number
+        folder.write(part.summary, part.encoded_record, part.data)
+
+    def _open_folder(self) -> NodeFolder:
+        """Under the lock."""
+        setup = self._setup
+        if self._folder is None:
+            assert setup.local_dir is not None
+            self._folder = NodeFolder(
+                os.fsdecode(setup.local_dir), self._url, setup.job, setup.node, setup.timeout
+            )
+        return self._folder
+
+    def clear_disk(self, *, up_to: int, but: int) -> None:
+        """Delete all saves from the disk but one, unless a save after `up_to` has done so already."""
+        with self._lock, suppress(CheckpointError):
+            if self._setup.local_dir and self._newest_on_disk <= up_to:
+                self._open_folder().keep_only({but})
+
+    def close(self, *, finished: bool) -> None:
+        """The ranks have gone. The files stay for a restart, unless the run has `finished`."""
+        if finished and self._setup.local_dir:
+            with suppress(CheckpointError):
+                self._open_folder().remove()
+        elif self._folder:
+            self._folder.unlock()
