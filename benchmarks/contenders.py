@@ -7,6 +7,7 @@ import warnings
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import ckptio
 from benchmarks.measure import make_durable
@@ -87,13 +88,51 @@ class Safetensors(Contender):
         self.fill(safetensors.torch.load_file(self.path))
 
 
+def dcp_writer(path):
+    """DCP's fastest writer for a folder, or for an S3 URL that of Amazon's s3torchconnector."""
+    if not path.startswith("s3://"):
+        return dcp.FileSystemWriter(path, thread_count=4)
+    from s3torchconnector.dcp import S3StorageWriter
+
+    return _connected(S3StorageWriter(os.environ["AWS_REGION"], path, thread_count=4))
+
+
+def dcp_reader(path):
+    if not path.startswith("s3://"):
+        return dcp.FileSystemReader(path)
+    from s3torchconnector.dcp import S3StorageReader
+
+    return _connected(S3StorageReader(os.environ["AWS_REGION"], path))
+
+
+def _connected(storage):
+    """Point a reader or a writer of s3torchconnector at the benchmark's own server."""
+    from s3torchconnector import S3ClientConfig
+    from s3torchconnector._s3client import S3Client
+
+    config = S3ClientConfig(force_path_style=True)
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    storage.fs._client = S3Client(os.environ["AWS_REGION"], endpoint=endpoint, s3client_config=config)
+    return storage
+
+
+def dcp_stager(*, on_thread):
+    """A stager for state in host memory. It keeps its buffers from one save to the next."""
+    options = StagingOptions(
+        use_pinned_memory=False,
+        use_shared_memory=False,
+        use_async_staging=on_thread,
+        use_non_blocking_copy=False,
+    )
+    return DefaultStager(options)
+
+
 class Dcp(Contender):
     def save(self, step):
-        writer = dcp.FileSystemWriter(self.next_path(step), thread_count=4)
-        dcp.save(self.workload.tensors, storage_writer=writer)
+        dcp.save(self.workload.tensors, storage_writer=dcp_writer(self.next_path(step)))
 
     def load(self):
-        dcp.load(self.workload.tensors, checkpoint_id=self.path)
+        dcp.load(self.workload.tensors, storage_reader=dcp_reader(self.path))
 
 
 class TorchSnapshot(Contender):
@@ -138,31 +177,6 @@ class TorchCheckpointing(Contender):
         self.manager.close()
 
 
-class S3Connector(Contender):
-    """DCP with Amazon's s3torchconnector."""
-
-    def _connect(self, storage):
-        from s3torchconnector import S3ClientConfig
-        from s3torchconnector._s3client import S3Client
-
-        config = S3ClientConfig(force_path_style=True)
-        endpoint = os.environ["AWS_ENDPOINT_URL"]
-        storage.fs._client = S3Client(os.environ["AWS_REGION"], endpoint=endpoint, s3client_config=config)
-        return storage
-
-    def save(self, step):
-        from s3torchconnector.dcp import S3StorageWriter
-
-        writer = S3StorageWriter(os.environ["AWS_REGION"], self.next_path(step), thread_count=4)
-        dcp.save(self.workload.tensors, storage_writer=self._connect(writer))
-
-    def load(self):
-        from s3torchconnector.dcp import S3StorageReader
-
-        reader = S3StorageReader(os.environ["AWS_REGION"], self.path)
-        dcp.load(self.workload.tensors, storage_reader=self._connect(reader))
-
-
 ON_DISK = {
     "ckptio": Ckptio,
     "ckptio, no agent, resume()": CkptioBlocking,
@@ -177,5 +191,5 @@ ON_S3 = {
     "ckptio": Ckptio,
     "ckptio, no agent, resume()": CkptioBlocking,
     "raw": RawS3,
-    "DCP + s3torchconnector": S3Connector,
+    "DCP + s3torchconnector": Dcp,
 }

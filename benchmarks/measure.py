@@ -69,6 +69,17 @@ def timed(work):
     return time.perf_counter() - started
 
 
+def step_optimizer(optimizer, before_step):
+    """Step inside the context that `before_step` gives. Returns the seconds for which a save held the step up."""
+    entered = []
+    # Registered last, so it runs after any hook in which a save makes the step wait.
+    with optimizer.register_step_pre_hook(lambda *_: entered.append(time.perf_counter())):
+        ready = time.perf_counter()
+        with before_step():
+            optimizer.step()
+    return entered[0] - ready
+
+
 class Results:
     """Samples by row and contender, shown as medians."""
 

@@ -12,7 +12,7 @@ import ckptio
 from benchmarks import contenders  # noqa: F401  (It quiets the logs.)
 from benchmarks.measure import Results, evict, scratch
 from benchmarks.raw import Raw
-from benchmarks.workloads import Workload, gpt2_model, with_adamw
+from benchmarks.workloads import gpt2_model, with_adamw
 from harness.ranks import CONTEXT, Job
 
 ROUNDS = 3
@@ -32,7 +32,7 @@ def job(folder, sources):
     world, model = dist.get_world_size(), gpt2_model()
     fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
     workload = with_adamw(model)
-    local = Workload({name: getattr(t, "_local_tensor", t) for name, t in workload.tensors.items()})
+    local = workload.local()
 
     def fingerprint():
         """The same at every world size: shards add up, and a scalar counts on the first rank alone."""

@@ -14,11 +14,18 @@ from functools import partial
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import ckptio
-from benchmarks.contenders import Ckptio, Contender, Safetensors, TorchSave, meta_manager
-from benchmarks.measure import Results, evict, make_durable, scratch, timed
+from benchmarks.contenders import (
+    Ckptio,
+    Contender,
+    Safetensors,
+    TorchSave,
+    dcp_stager,
+    dcp_writer,
+    meta_manager,
+)
+from benchmarks.measure import Results, evict, make_durable, scratch, step_optimizer, timed
 from benchmarks.raw import Raw
 from benchmarks.workloads import WORKLOADS
 from ckptio.agent import admin, protocol
@@ -54,17 +61,11 @@ class DcpBehind(NoSave):
 
     def __init__(self, base, workload, on_thread=False):
         super().__init__(base, workload)
-        options = StagingOptions(
-            use_pinned_memory=False,
-            use_shared_memory=False,
-            use_async_staging=on_thread,
-            use_non_blocking_copy=False,
-        )
-        self.stager = DefaultStager(options)
+        self.stager = dcp_stager(on_thread=on_thread)
         self.response = None
 
     def begin(self, step):
-        writer = dcp.FileSystemWriter(self.next_path(step), thread_count=4)
+        writer = dcp_writer(self.next_path(step))
         self.response = dcp.async_save(self.workload.tensors, storage_writer=writer, async_stager=self.stager)
 
     def before_step(self):
@@ -133,21 +134,13 @@ BEHIND = {
 
 def window(contender, step, work, steps):
     """Seconds blocked, and seconds in all, for one save and the training steps that follow it."""
-    optimizer = contender.workload.optimizer
-    entered = []
     started = time.perf_counter()
     contender.begin(step)
     blocked = time.perf_counter() - started
-    # Registered last, so it runs after any hook in which a save makes the step wait.
-    hook = optimizer.register_step_pre_hook(lambda *_: entered.append(time.perf_counter()))
     for _ in range(steps):
         work()
-        ready = time.perf_counter()
-        with contender.before_step():
-            optimizer.step()
-        blocked += entered.pop() - ready
+        blocked += step_optimizer(contender.workload.optimizer, contender.before_step)
     total = time.perf_counter() - started
-    hook.remove()
     contender.finish()
     return blocked, total
 

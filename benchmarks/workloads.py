@@ -26,6 +26,10 @@ class Workload:
     def size(self):
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
+    def local(self):
+        """A workload of this rank's shards."""
+        return Workload({name: getattr(t, "_local_tensor", t) for name, t in self.tensors.items()})
+
     def change(self):
         torch._foreach_add_(list(self.tensors.values()), 1)
 
