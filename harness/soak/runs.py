@@ -1,0 +1,201 @@
+"""A run whose jobs meet one fault after another, until a last one ends well."""
+
+import random
+import shutil
+import time
+from collections import Counter
+
+from harness import nodes
+from harness.soak import BrokenPromise, faults
+from harness.soak.cluster import Cluster, JobEnded
+from harness.soak.inspection import check_commit, commits_in, left_behind
+from harness.soak.training import Script
+
+LAYOUTS = [[1], [2], [1, 1], [1, 1], [1, 1], [1, 2], [1, 2], [1, 1, 1], [1, 1, 1], [1, 1, 1]]
+"""The number of ranks on each node."""
+FORMATS = [
+    {},
+    {"incremental": True},
+    {"compression": "zstd"},
+    {"incremental": True, "compression": "zstd"},
+    {"format": "zarr"},
+]
+WITH_SNAPSHOTS = [
+    {"save_interval": 3, "memory_interval": 1},
+    {"save_interval": 8, "memory_interval": 1},
+    {"save_interval": 8, "memory_interval": 3},
+]
+SHORT_TIMEOUT = 3
+EARLY_MOMENTS = {"starting": "in the start", "resuming": "in the resume", "resumed": "right after the resume"}
+
+
+def soak_run(folder, seed, count):
+    """Have a new run in `folder` meet at least `count` faults. Returns the tallies of faults and of what followed.
+
+    The seed fixes the choices, but not the instants that they fall on. After a failure the folder stays, and its
+    file `journal` tells what happened.
+    """
+    folder.mkdir()
+    run = _SoakedRun(folder.resolve(), random.Random(seed))
+    cluster = run.cluster
+    try:
+        while cluster.faults.total() < count:
+            run.start_and_crash()
+        run.finish()
+    except Exception as failure:
+        cluster.journal.add("failure", error=repr(failure))
+        failure.add_note(f"The seed was {seed}. See {cluster.journal.path}.")
+        raise
+    finally:
+        cluster.reap()
+        nodes.kill_everything(cluster.storage.url)
+    shutil.rmtree(folder)
+    return cluster.faults, cluster.promises.tally + run.tally
+
+
+class _SoakedRun:
+    def __init__(self, folder, rng):
+        self._rng = rng
+        self.cluster = Cluster(folder, rng.choice(LAYOUTS))
+        self.tally = Counter()
+        self._has_disks = rng.random() < 0.6
+        self._frozen_floats = rng.choice([1, 300_000])  # The latter makes a part longer than a block.
+        # Commits are checked between jobs, so only a run that keeps all has every one of them checked.
+        self._options = {**rng.choice(FORMATS), "keep_last": rng.choice([None, 2])}
+        if rng.random() < 0.2:
+            self._options["replicas"] = rng.randrange(len(self.cluster.hosts))
+        self._checked = set()
+        """The attempts of the commits that were found right."""
+
+    def start_and_crash(self):
+        """Start a job, have it train through some faults, end it by another, and check what it did."""
+        cluster, rng = self.cluster, self._rng
+        self._launch(self._choose_options())
+        try:
+            self._run_up_to_the_crash()
+        except JobEnded as error:
+            # On a busy machine, an impatient job may miss its timeout before it has resumed.
+            if not cluster.script.is_impatient or self._all_have_resumed():
+                raise
+            cluster.journal.add("too slow", error=str(error))
+        had_outage = cluster.storage.outage
+        faults.crash(cluster, rng)
+        if not had_outage and rng.random() < 0.15:
+            faults.await_rescue(cluster)
+        for fault in faults.BETWEEN_JOBS:
+            if rng.random() < 0.2:
+                fault(cluster, rng)
+        self._check()
+
+    def _choose_options(self):
+        rng = self._rng
+        options = {**rng.choice(WITH_SNAPSHOTS)}
+        if rng.random() < 0.15:
+            needs_agents = self._has_disks or self._options.get("replicas")
+            options = {"save_interval": 1, "background": bool(needs_agents) or rng.random() < 0.5}
+        if rng.random() < 0.07:
+            options["timeout"] = SHORT_TIMEOUT
+        return options
+
+    def _launch(self, options, steps=None):
+        cluster, rng = self.cluster, self._rng
+        script = Script(
+            folder=cluster.folder,
+            number=self.tally["jobs"],
+            options={**self._options, **options},
+            frozen_floats=self._frozen_floats,
+            has_disks=self._has_disks,
+            copies_late=rng.random() < 0.5,
+            steps=steps,
+        )
+        self.tally["jobs"] += 1
+        outage = cluster.storage.outage
+        if outage and outage.is_total:
+            # So the rescue still cannot commit, and the job has to read the tiers.
+            cluster.storage.outage = faults.Outage.FULL
+        cluster.launch(script)
+
+    def _run_up_to_the_crash(self):
+        cluster, rng = self.cluster, self._rng
+        if rng.random() < 0.25:
+            event, moment = rng.choice(list(EARLY_MOMENTS.items()))
+            cluster.await_entry(f"a rank that is {event}", cluster.launched, event)
+            self.tally[f"jobs that crashed {moment}"] += 1
+            if event == "resumed" and rng.random() < 0.3:
+                faults.begin_outage(cluster, rng, moment)
+            time.sleep(rng.uniform(0, 0.05))
+            return
+        self._await_training()
+        if cluster.script.is_impatient:
+            faults.pause_a_rank(cluster, rng)
+        for fault in rng.sample(faults.IN_TRAINING, rng.choice([0, 1, 2])):
+            time.sleep(rng.uniform(0, 0.1))
+            fault(cluster, rng)
+        if not cluster.storage.outage and rng.random() < 0.5:
+            faults.begin_outage(cluster, rng, "through the crash")
+        time.sleep(rng.uniform(0, 0.2))
+        if raised := cluster.journal.since(cluster.launched, "raised"):
+            raise JobEnded(raised[0].error)
+
+    def _await_training(self):
+        """Wait for the job's first save, and mostly end an outage that has lasted through the restart."""
+        cluster = self.cluster
+        cluster.await_entry(
+            "a first save", cluster.launched, "acknowledged", "committed", "failed", "put off"
+        )
+        if cluster.storage.outage:
+            if self._rng.random() < 0.8:
+                faults.maybe_await_recovery(cluster, self._rng, faults.end_outage(cluster))
+        elif not cluster.script.is_impatient and (
+            failed := cluster.journal.since(cluster.launched, "failed")
+        ):
+            raise BrokenPromise(f"a save failed with no fault: {failed[0]}")
+
+    def _all_have_resumed(self):
+        cluster = self.cluster
+        return len(cluster.journal.since(cluster.launched, "resumed")) == len(cluster.job.processes)
+
+    def finish(self):
+        """End well, at times with no step first. That must commit what it resumed, and clear away all else."""
+        cluster = self.cluster
+        faults.end_outage(cluster)
+        for host in cluster.spare_hosts:
+            cluster.lose_node(host)
+        if self._rng.random() < 0.5:
+            self._end_well(steps=0)
+        self._end_well(steps=4)
+        if leaks := left_behind(cluster.storage, map(cluster.disk, cluster.hosts)):
+            raise BrokenPromise(f"left behind: {leaks}")
+
+    def _end_well(self, steps):
+        cluster = self.cluster
+        self._launch({"save_interval": 2, "memory_interval": 1}, steps)
+        outcomes = cluster.job.outcomes()
+        cluster.job = None
+        if any(outcomes):
+            raise BrokenPromise(f"a job with no fault ended with {outcomes}")
+        newest = self._check()
+        resumed = cluster.journal.since(cluster.launched, "resumed")[0].step
+        if newest < resumed:
+            raise BrokenPromise(
+                f"a job resumed step {resumed} and ended well, but the newest commit is {newest}"
+            )
+
+    def _check(self):
+        """Check the journal and the new commits. Returns the step of the newest."""
+        cluster, promises = self.cluster, self.cluster.promises
+        promises.catch_up()
+        commits = commits_in(cluster.storage.path)
+        for commit in commits:
+            if commit.attempt not in self._checked:
+                check_commit(cluster.storage.path, commit, promises.tensors)
+                self._checked.add(commit.attempt)
+                self.tally["commits checked"] += 1
+        steps = [0, *(commit.step for commit in commits)]
+        lost = promises.committed.difference(steps)
+        if self._options["keep_last"]:
+            lost = {step for step in lost if step > max(steps)}
+        if lost:
+            raise BrokenPromise(f"the commits of steps {lost} were reported, and are gone")
+        promises.committed.add(steps[-1])
+        return steps[-1]
