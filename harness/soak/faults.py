@@ -278,7 +278,7 @@ def _damage_the_nearest_copies(cluster, rng):
     """
     cluster.promises.catch_up()
     snapshot = cluster.promises.acknowledged
-    if not snapshot:
+    if not (snapshot and snapshot.is_sealed):
         return
     rank = rng.randrange(snapshot.world_size)
     copies = [copy for copy in snapshot.copies if copy.rank == rank]

@@ -31,6 +31,8 @@ class Snapshot:
     world_size: int
     copies: list[Copy]
     """Those that no fault has touched since the step was trained. Each rank's nearest comes first."""
+    is_sealed: bool
+    """Whether it has checksums once it is acknowledged. With a single copy, it gets them only after a crash."""
 
     @property
     def is_whole(self):
@@ -109,7 +111,8 @@ class Promises:
     def _begin(self, step):
         launch = self._launch
         if launch.uses_tiers and step not in self._begun:
-            self._last_begun = Snapshot(launch.job, step, len(launch.hosts), _copies_of(launch))
+            is_sealed = launch.has_disks or launch.replicas > 0
+            self._last_begun = Snapshot(launch.job, step, len(launch.hosts), _copies_of(launch), is_sealed)
             self._begun[step] = self._last_begun
 
     def _acknowledge(self, snapshot):
