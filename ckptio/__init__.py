@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 
 from ckptio import integrations as integrations  # It registers the handlers of frameworks and loaders.
 from ckptio.errors import (
+    AccessDeniedError,
     AlreadyExistsError,
     CheckpointError,
     ConfigError,
     CoordinationError,
     CorruptError,
+    MissedDeadlineError,
     NotFoundError,
     StateMismatchError,
     StorageError,
@@ -23,6 +25,7 @@ from ckptio.state.handlers.registry import register_handler
 __version__ = "0.3.0.dev0"
 
 __all__ = [
+    "AccessDeniedError",
     "AlreadyExistsError",
     "ByRank",
     "CheckpointError",
@@ -31,6 +34,7 @@ __all__ = [
     "ConfigError",
     "CoordinationError",
     "CorruptError",
+    "MissedDeadlineError",
     "NotFoundError",
     "Options",
     "StateHandler",

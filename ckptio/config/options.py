@@ -86,7 +86,7 @@ class Options(CommonOptions, total=False):
         format: "packed", the default, or "zarr", or the name of an installed writer.
         compression: "none", the default, or "zstd".
         incremental: With `True`, data that an earlier checkpoint holds is not written again.
-        timeout: The longest that any one wait may last: seconds, or a time. 600 by default.
+        timeout: The longest that any one wait may last without progress: seconds, or a time. 600 by default.
         outage_limit: How long the saves of `maybe_save` may go on failing before it raises: seconds, or a time.
             An hour by default. With 0, it raises at the first failure.
         storage_options: Passed to the fsspec file system of the URL and of `load_path`. Never stored or logged.
