@@ -17,6 +17,7 @@ from ckptio import events
 from ckptio.config import Config, Options, read_yaml
 from ckptio.device import accelerator
 from ckptio.device.waits import device_timeout
+from ckptio.distributed.lifeline import Lifeline
 from ckptio.distributed.world import World
 from ckptio.errors import CheckpointError, ConfigError
 from ckptio.listeners import Listeners
@@ -121,6 +122,7 @@ class Checkpointer:
         """About how many bytes this rank will stage."""
         self._pid = os.getpid()
         self._is_closed = False
+        self._lifeline = Lifeline(world)
         self._close_at_exit = CloseAtExit(self._close)
         # A resume usually comes next, and should have the machine to itself.
         self._prepare_buffers(delay=0.5)
@@ -334,6 +336,7 @@ class Checkpointer:
             self._job.finish(cause)
         finally:
             self._schedule.close()  # Before rank 0 can leave, and take the store that this polls along.
+            self._lifeline.close()
             self._training.close()
             self._job.release()
 

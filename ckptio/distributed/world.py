@@ -71,6 +71,10 @@ class World:
         pulses = [self.storage_pulse, self.replica_pulse]
         return Channel(self._client, name, self.rank, members or range(self.size), self.timeout, pulses)
 
+    def pulse_of(self, node: int) -> Pulse:
+        """A pulse on which one rank of a node shows that it lives. No wait goes by it."""
+        return Pulse(self._client, f"node{node}", len(self.nodes), self.timeout)
+
     def end_waits(self, reason: str) -> None:
         """Make every wait of these channels raise, now and later, in this process only. Any thread may call it."""
         self._client.reason_to_end = reason
