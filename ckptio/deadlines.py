@@ -78,6 +78,15 @@ class Watch:
         """The longest time that a wait went without progress."""
         self.expired: list[Deadline] = []
 
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Stands around the waits that it is for. There may be several such blocks, with other waits between."""
+        token = _watches.set((*_watches.get(), self))
+        try:
+            yield
+        finally:
+            _watches.reset(token)
+
     @property
     def has_given_up(self) -> bool:
         return bool(self.expired)
@@ -97,11 +106,8 @@ class Watch:
 def giving_up_after(seconds: float) -> Iterator[Watch]:
     """Let this thread's waits give up after `seconds` without progress. Once one has, the later ones fail at once."""
     watch = Watch(seconds)
-    token = _watches.set((*_watches.get(), watch))
-    try:
+    with watch.in_force():
         yield watch
-    finally:
-        _watches.reset(token)
 
 
 class Deadline:
