@@ -97,7 +97,7 @@ class Checkpointer:
         self._schedule = Schedule(
             world,
             self._listeners,
-            self._job.outage,
+            self._job.committer.wants_save,
             save=config.save_interval,
             snapshot=config.memory_interval,
         )
@@ -279,7 +279,9 @@ class Checkpointer:
             future = self._job.saver.save_on_schedule(step, offer.capture, metrics, durable=durable)
         self._job.after_save(future)
         if due is Due.STOP:
-            self._job.wait_together(f"maybe_save({step})")
+            self._job.wait_together(
+                f"maybe_save({step})", save_again=lambda: self.save(step, metrics=metrics)
+            )
             self._schedule.exit_if_last(step)
         return future
 

@@ -129,8 +129,9 @@ class AgentClient:
         """Send a message, with descriptors if it has any. Raises `CoordinationError` if the agent has died."""
         try:
             self._connection.send(message, fds)
-        except OSError as error:
-            raise CoordinationError(self._loss or self._agent_died()) from error
+        except OSError as error:  # After half a message, the connection is of no more use.
+            self._note_loss(self._agent_hangs() if isinstance(error, TimeoutError) else self._agent_died())
+            raise CoordinationError(self._loss) from error
 
     def share_environment(self) -> None:
         """If this rank has started the agent, pass on the variables that have changed since. They may be keys."""
@@ -179,8 +180,9 @@ class AgentClient:
                     raise StorageError(self._note_loss(self._agent_hangs()))
                 self._changed.wait(deadline - time.monotonic())
 
-    def kill_agent(self) -> None:
-        """End the agent that this rank has started, if any, without a rescue."""
+    def kill_agent(self, reason: str) -> None:
+        """End the agent that this rank has started, if any, without a rescue. Its saves fail with `reason`."""
+        self._note_loss(reason)
         self._has_left = True
         if self._process:
             self._process.kill()

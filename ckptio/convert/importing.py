@@ -59,7 +59,7 @@ def import_foreign(
         save = job.saver.accept(
             step, write_plan, index=index, size=size, metrics={}, started=started, imported=True
         )
-        job.committer.before_save(step)
+        job.committer.before_save(step, is_scheduled=False)
         job.blocking_path.write_and_commit(save, stream)
         job.wait()  # This raises its failure.
     assert save.commit is not None

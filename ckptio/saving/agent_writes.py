@@ -60,7 +60,10 @@ class AgentWrites:
             if durable or save.bypasses_agent:
                 self._commit(save)
 
-        self.commit_thread.submit(commit_if_due)
+        if durable:  # Again, since the check for NaN may just have queued an older snapshot.
+            self._committer.outage.last_write = save.future
+        if self.commit_thread.submit(commit_if_due).cancelled() and durable:
+            save.fail(CoordinationError("The job has ended, and left its saves to the agents."))
 
     def persist(self, snapshot: InFlightSave) -> None:
         """Commit a snapshot after all. Its buffer is taken until that is done."""

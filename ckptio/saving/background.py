@@ -7,13 +7,13 @@
     the agent         agent/server.py      writes the node's files and its manifest
     commit thread     agent_writes.py      waits for the agent, and commits with the other ranks
 
-With nothing to copy late, the training thread does the staging thread's part too.
+With nothing to copy late, the training thread does the staging thread's part too. backlog.py has its waits for
+the earlier saves.
 """
 
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -28,8 +28,8 @@ from ckptio.device.waits import device_timeout
 from ckptio.distributed.world import World
 from ckptio.errors import CheckpointError, CoordinationError, TornSnapshotError
 from ckptio.listeners import Listeners
-from ckptio.saving import stalls
 from ckptio.saving.agent_writes import AgentWrites
+from ckptio.saving.backlog import Backlog
 from ckptio.saving.blocking import BlockingPath
 from ckptio.saving.buffer_pool import BufferPool
 from ckptio.saving.committer import Committer
@@ -37,9 +37,8 @@ from ckptio.saving.in_flight import InFlightSave, SaveStatus
 from ckptio.saving.late_proofs import LateProofs
 from ckptio.saving.late_staging import LateStaging
 from ckptio.saving.node_agent import NodeAgent, launcher_will_restart
-from ckptio.saving.request import Obstacles, SaveDecision
+from ckptio.saving.request import Obstacles, SaveCall, SaveDecision
 from ckptio.saving.securer import Securer
-from ckptio.saving.slots import MOST_BUFFERS
 from ckptio.saving.snapshot_guard import SnapshotGuard
 from ckptio.saving.step_guard import StepGuard
 from ckptio.saving.write_path import WritePath
@@ -50,8 +49,6 @@ from ckptio.threads import ThreadPool
 
 _PATIENCE_FOR_A_COPY = 10.0
 """Seconds that a job which has failed gives its late copy. The GPU may be what is stuck."""
-_PATIENCE_FOR_SECURING = 1.0
-"""A snapshot by `maybe_save` waits for an earlier one only until that is this many seconds old."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,8 +99,7 @@ class BackgroundPath(WritePath):
         self._staging_thread = ThreadPool("ckptio-staging")
         self._writes = AgentWrites(world, committer, options.earlier_jobs)
         self._snapshot_guard = SnapshotGuard(world, self._writes.persist)
-        self._storage_watch = stalls.StallWatch(world.storage_pulse)
-        self._securing_watch = stalls.StallWatch(world.replica_pulse)
+        self._backlog = Backlog(world, self._pool, committer.outage, fallback)
 
         self._latest: InFlightSave | None = None
         self._step_guard = StepGuard()
@@ -123,41 +119,15 @@ class BackgroundPath(WritePath):
 
     # Before the copy
 
-    def before_capture(self, *, durable: bool, is_scheduled: bool) -> Obstacles:
+    def before_capture(self, call: SaveCall) -> Obstacles:
         self.pause()
-        if not durable:
+        if not call.durable:
             self._pool.want_snapshots()
-        if is_scheduled:
-            return self._wait_while_moving(durable=durable)
+        if call.is_scheduled:
+            return self._backlog.wait_while_moving(durable=call.durable)
         # Now, so that a failure of the save that it waits for is raised by this call.
-        if (
-            durable and self._slots.count == MOST_BUFFERS
-        ):  # The third is for snapshots, not for writes to pile up.
-            futures.wait([self._committer.outage.last_write])
-        if self.has_buffers and not self._pool.must_count:
-            self._slots.wait_for_free()
+        self._backlog.wait(durable=call.durable)
         return Obstacles()
-
-    def _wait_while_moving(self, *, durable: bool) -> Obstacles:
-        """For a save by `maybe_save`. Only one at a time is written, so that a stall leaves buffers for snapshots."""
-        outage = self._committer.outage
-        patience = stalls.PATIENCE_IN_AN_OUTAGE if outage.is_ongoing else stalls.PATIENCE
-        is_stalled = False
-        if durable or self._slots.count == 1:
-            last_write = outage.last_write
-            has_ended = self._storage_watch.wait(
-                lambda time: bool(futures.wait([last_write], time).done), patience
-            )
-            is_stalled = not has_ended or self._fallback.is_stalled
-        if not self.has_buffers:
-            return Obstacles(is_stalled=is_stalled and durable)
-        if durable and not is_stalled:
-            return Obstacles(lacks_buffer=not self._securing_watch.wait(self._slots.becomes_free, patience))
-        # Of a snapshot, a later one is as good. So a slow link or disk does not set the pace of training.
-        starts = [save.started for save in self._slots.busy() if save.is_being_secured]
-        seconds = min(starts, default=0) + _PATIENCE_FOR_SECURING - time.time()
-        has_buffer = self._slots.becomes_free(min(seconds, _PATIENCE_FOR_SECURING))
-        return Obstacles(is_stalled=is_stalled and durable, lacks_buffer=not has_buffer)
 
     def agent_problem(self) -> str | None:
         return self._agent.client.problem()
@@ -172,29 +142,37 @@ class BackgroundPath(WritePath):
         return self.can_stage and self._pool.has_room_for_standby(size, standby_size, devices)
 
     def make_room(
-        self,
-        what: str,
-        stream: TensorStream,
-        trained: list[FloatSpan],
-        decision: SaveDecision,
-        *,
-        may_block: bool,
+        self, call: SaveCall, stream: TensorStream, trained: list[FloatSpan], decision: SaveDecision
     ) -> bool:
-        self._agents_can_serve = self._agent.mend(what, decision.agent_problem)
+        durable = decision.is_durable(call)
+        self._agents_can_serve = self._agent.mend(
+            call.what, decision.agent_problem, durable=durable, in_outage=decision.outage.is_ongoing
+        )
         if decision.obstacles.is_stalled:
             self._pool.want_second_buffer()
         count_before = self._slots.count
         if decision.needs_plan or decision.must_count_buffers or self._pool.must_count:
-            self._count_slots(what, stream)
+            self._count_slots(call.what, stream)
+
         if not self.can_stage:
+            may_block = self._fallback.make_room(call, stream, trained, decision)
             if may_block:
                 self.drain()  # A blocking save commits on this thread, so the commit thread must be done.
             return may_block
-        if decision.obstacles.lacks_buffer and self._slots.count <= count_before:
-            return False
-        if decision.overwrites_snapshot and self._slots.count <= count_before:
-            self._snapshot_guard.check_before_overwriting(what, stream, trained)
+        if self._slots.count <= count_before:  # Else there is a new buffer, which is free.
+            if decision.obstacles.lacks_buffer:
+                return False
+            if decision.overwrites_snapshot and not self._spare_snapshot(call, stream, trained):
+                return False
         self._slots.wait_for_free()
+        return True
+
+    def _spare_snapshot(self, call: SaveCall, stream: TensorStream, trained: list[FloatSpan]) -> bool:
+        """If training has diverged, commit the snapshot in the only free buffer. False if that stalls."""
+        snapshot = self._snapshot_guard.finite
+        self._snapshot_guard.check_before_overwriting(call.what, stream, trained)
+        if call.is_scheduled and snapshot and snapshot.durable:
+            return self._backlog.wait_for_buffer_together(call.what)
         return True
 
     def _count_slots(self, what: str, stream: TensorStream) -> None:
@@ -220,6 +198,8 @@ class BackgroundPath(WritePath):
             return
         slot = self._slots.wait_for_free()
         self._slots.saves[slot] = self._latest = save
+        if save.durable:
+            self._committer.outage.last_write = save.future
         save.agent = self._agent.client
         save.replicas = self._slots.replicas
         save.goes_to_tiers = bool(save.replicas) or self._has_local_dir
@@ -295,7 +275,7 @@ class BackgroundPath(WritePath):
         with late_proofs.channel.exchange(f"the copy of step {save.step}"):
             late.run(self._world.timeout, advance=lambda ready: None)
         stream = late_proofs.plan_again(save, late_proofs.standby.rebuild(self._staging.buffers[slot].memory))
-        save.manifest = self._fallback.write(save, stream)
+        save.manifest = self._fallback.write(save, stream, self._fallback.patience_for(save))
 
     def _leave_staging(self, save: InFlightSave) -> None:
         save.write_plan = replace(save.write_plan, values={})  # The agent has them, and they may be large.
@@ -387,10 +367,7 @@ class BackgroundPath(WritePath):
             return False
         if launcher_will_restart():
             return self._securer.drain(0) and commits_have_ended(0)
-        with suppress(CoordinationError):  # The store is lost.
-            is_secured = self._securing_watch.wait(self._securer.drain, stalls.PATIENCE)
-            return is_secured and self._storage_watch.wait(commits_have_ended, stalls.PATIENCE)
-        return False
+        return self._backlog.drain_while_moving(self._securer.drain, commits_have_ended)
 
     def close(self, *, finished: bool, wait: bool) -> None:
         self._stop_preparing.set()

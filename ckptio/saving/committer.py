@@ -1,12 +1,18 @@
 """The last phase of a save: all ranks report, rank 0 commits, and all learn how it went."""
 
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 
 from ckptio import errors, events
 from ckptio.distributed.world import World
-from ckptio.errors import AlreadyExistsError, CheckpointError, CoordinationError, TornSnapshotError
+from ckptio.errors import (
+    AlreadyExistsError,
+    CheckpointError,
+    CoordinationError,
+    StorageError,
+    TornSnapshotError,
+)
 from ckptio.format.names import Attempt
 from ckptio.format.records import Commit
 from ckptio.listeners import Listeners
@@ -16,6 +22,7 @@ from ckptio.saving.failures import Failures
 from ckptio.saving.in_flight import InFlightSave, SaveStatus
 from ckptio.saving.outage import Outage
 from ckptio.saving.pruner import Pruner
+from ckptio.saving.stalls import BlockingPatience
 from ckptio.store.catalog import CheckpointInfo, survey
 from ckptio.store.commit import Lineage, blaming_concurrent_writers, commit_nodes
 from ckptio.store.run import Run
@@ -51,6 +58,7 @@ class Committer:
         self._listeners = listeners
         self._has_ignored_commits = bool(inherited)
         """Whether the run has checkpoints, and the job has not said which of them it goes on from."""
+        self._patience = BlockingPatience()
 
     def follow(self, lineage: Lineage) -> None:
         """The state now is that of a commit, or of none."""
@@ -64,23 +72,30 @@ class Committer:
         self.lineage = Lineage(head=commit.sequence)
         self._has_ignored_commits = True
 
-    def before_save(self, step: int) -> None:
+    def before_save(self, step: int, *, is_scheduled: bool) -> None:
         """On rank 0, on the training thread."""
         assert self._pruner is not None
         if self._has_ignored_commits:
-            commits, _ = survey(self._run)
-            ahead = [commit for commit in commits if commit.step >= step]
-            if ahead:  # A job that forgot to resume must not prune the real run.
-                log.warning(
-                    "Saving step %d, though %s holds step %d and resume() was not called. The earlier "
-                    "checkpoints stay, but the next resume() continues from this job's.",
-                    step,
-                    self._run.url,
-                    ahead[-1].step,
-                )
-                self._pruner.spare_up_to(self.lineage.head)
-            self.follow(Lineage(self.lineage.head, abandoning_steps(commits, step)))
+            if is_scheduled and self._patience.is_stalled:
+                raise StorageError(f"{self._run.url} has not been listed yet: the storage does not answer.")
+            with self._patience.next_try().in_force() if is_scheduled else nullcontext():
+                self._go_on_without_resume(step)
         self._pruner.before_save()
+
+    def _go_on_without_resume(self, step: int) -> None:
+        assert self._pruner is not None
+        commits, _ = survey(self._run)
+        ahead = [commit for commit in commits if commit.step >= step]
+        if ahead:  # A job that forgot to resume must not prune the real run.
+            log.warning(
+                "Saving step %d, though %s holds step %d and resume() was not called. The earlier "
+                "checkpoints stay, but the next resume() continues from this job's.",
+                step,
+                self._run.url,
+                ahead[-1].step,
+            )
+            self._pruner.spare_up_to(self.lineage.head)
+        self.follow(Lineage(self.lineage.head, abandoning_steps(commits, step)))
 
     def commit(self, save: InFlightSave) -> None:
         """Once this rank's node has written, or failed to. Sets `save.commit` or `save.error`, on all ranks alike."""
@@ -100,7 +115,8 @@ class Committer:
 
     def _write_commit(self, save: InFlightSave, manifests_by_rank: list[Published]) -> Commit:
         assert self._pruner is not None and save.pending_commit is not None
-        self._pruner.before_commit()
+        with on_progress(self._world.storage_pulse.beat):
+            self._pruner.before_commit()
         save.move_to(SaveStatus.COMMITTING)
         if not save.pending_commit.imported:  # An import holds up no training.
             save.pending_commit.blocked = save.blocked
@@ -109,6 +125,9 @@ class Committer:
             return commit_nodes(self._run, save.pending_commit, manifests, self.lineage)
 
     def _blaming_concurrent_writers(self, save: InFlightSave) -> AbstractContextManager[None]:
+        """One rank of each node looks. The others would only wait a second time for a storage that is away."""
+        if self._world.rank != self._world.node_ranks[0]:
+            return nullcontext()
         return blaming_concurrent_writers(self._run, save.attempt, self.lineage, save.started)
 
     def finalize(self, save: InFlightSave) -> None:
@@ -120,7 +139,8 @@ class Committer:
             return
         info = self._announce(save.commit, save.number)
         if self._pruner:
-            self._pruner.after_commit(save.commit)
+            with on_progress(self._world.storage_pulse.beat):
+                self._pruner.after_commit(save.commit)
         save.succeed(info)
 
     def _announce(self, commit: Commit, number: int) -> CheckpointInfo:
@@ -163,10 +183,14 @@ class Committer:
         will_raise = not (may_pass or isinstance(error, TornSnapshotError))
         self._listeners.emit(events.SaveFailed(attempt.step, error, will_raise))
         if will_raise:
-            self.failures.add(attempt.number, error)
+            self.failures.add(attempt.number, error, is_urgent=is_scheduled)
         elif durable:
             self.outage.note_failure(attempt.step, attempt.number, error)
         return error
+
+    def wants_save(self) -> bool:
+        """Whether `maybe_save` should not wait until a save is due: to try again, or to raise. For any thread."""
+        return self.outage.wants_save() or self.failures.has_urgent
 
     def adopt(self, commit: Commit | None, number: int) -> None:
         """The save that the job has resumed is committed, or an earlier one of the dead job's."""

@@ -25,10 +25,18 @@ class Failures:
     def __init__(self) -> None:
         self._errors: dict[int, CheckpointError] = {}
         self._raised: set[int] = set()
-        """Both by the save's number."""
+        self._urgent: set[int] = set()
+        """All three by the save's number."""
 
-    def add(self, number: int, error: CheckpointError) -> None:
+    @property
+    def has_urgent(self) -> bool:
+        """Whether one must not wait until the next save is due. Any thread may ask."""
+        return not self._urgent <= self._raised
+
+    def add(self, number: int, error: CheckpointError, *, is_urgent: bool) -> None:
         self._errors[number] = error
+        if is_urgent:
+            self._urgent.add(number)
 
     def oldest_unraised(self) -> Failure | None:
         """The oldest failure that no call has raised on this rank yet."""

@@ -3,13 +3,12 @@
 `Checkpointer`, the DCP writer and `ckptio import` each are one such job.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
-from ckptio import errors
 from ckptio.distributed.world import World
 from ckptio.errors import CheckpointError, CoordinationError
 from ckptio.listeners import Listeners
@@ -24,7 +23,7 @@ from ckptio.saving.failures import Failure, oldest
 from ckptio.saving.in_flight import SaveFuture
 from ckptio.saving.nearby import NearbySaves, Uncommitted
 from ckptio.saving.node_agent import NodeAgent
-from ckptio.saving.outage import DEFAULT_LIMIT, Outage
+from ckptio.saving.outage import DEFAULT_LIMIT, LostSave, Outage
 from ckptio.saving.pruner import Pruner
 from ckptio.saving.recovery import Recovery
 from ckptio.saving.saver import Saver
@@ -58,7 +57,7 @@ class _Unraised(NamedTuple):
     """What a rank has yet to raise."""
 
     failure: Failure | None
-    lost_save: tuple[str, str] | None
+    lost: LostSave | None
 
 
 class Job:
@@ -156,44 +155,40 @@ class Job:
         """Wait for this rank's saves and for the pruning, and raise a failure. A rank may call this alone."""
         self._drain()
         self._listeners.drain()
-        # A save that was put off has not begun, and the next `maybe_save` makes up for it.
-        has_failed = self.outage.lost and not self.outage.lost.was_put_off
-        self._raise(
-            self.committer.failures.oldest_unraised(),
-            self.outage.error_of_lost_save() if has_failed else None,
-        )
+        self.committer.failures.raise_once(self.committer.failures.oldest_unraised())
+        lost = self.outage.lost
+        if lost and not lost.was_put_off:  # Else it has not begun, and the next `maybe_save` makes up for it.
+            self.outage.raise_once(lost)
 
-    def wait_together(self, what: str) -> None:
+    def wait_together(self, what: str, save_again: Callable[[], object] | None = None) -> None:
         """Wait for the saves and for the other ranks. If a save has failed on any of them, all raise.
 
-        If the last due save has not been committed, a later snapshot is committed in its place.
+        If the last due save has not been committed, a later snapshot is committed in its place. Failing that,
+        `save_again` is called.
         """
-        self._meet(what)
-        if lost := self.outage.lost:
+        unraised = self._meet(what)
+        if lost := unraised.lost:
             self.write_path.commit_newest_snapshot(lambda snapshot: snapshot.number > lost.number)
-        self._raise_together(what)
+            unraised = self._meet(what)
+        if unraised.lost and save_again:
+            save_again()
+            unraised = self._meet(what)
+        self._raise(unraised)
 
-    def _meet(self, what: str) -> None:
-        with self._world.main.exchange(what):
+    def _meet(self, what: str) -> _Unraised:
+        """Wait for the saves and for the other ranks. All get the same answer."""
+        with self._world.main.exchange(what) as exchange:
             self.write_path.pause()
             self._drain()
-
-    def _raise_together(self, what: str) -> None:
-        with self._world.main.exchange(what) as exchange:
-            self._drain()
-            own = _Unraised(self.committer.failures.oldest_unraised(), self.outage.error_of_lost_save())
+            own = _Unraised(self.committer.failures.oldest_unraised(), self.outage.lost)
             by_rank = exchange.gather(own, _Unraised)
-            lost_save = next((each.lost_save for each in by_rank if each.lost_save), None)
-            unraised = exchange.broadcast(
-                _Unraised(oldest(each.failure for each in by_rank), lost_save), _Unraised
-            )
-        self._raise(*unraised)
+            lost_saves = [each.lost for each in by_rank if each.lost]
+            lost = min(lost_saves, key=lambda lost: lost.was_raised, default=None)
+            return exchange.broadcast(_Unraised(oldest(each.failure for each in by_rank), lost), _Unraised)
 
-    def _raise(self, failure: Failure | None, lost_save: tuple[str, str] | None) -> None:
-        self.committer.failures.raise_once(failure)
-        if lost_save:
-            self.outage.note_raised()
-            raise errors.rebuild(*lost_save)
+    def _raise(self, unraised: _Unraised) -> None:
+        self.committer.failures.raise_once(unraised.failure)
+        self.outage.raise_once(unraised.lost)
 
     def _drain(self) -> None:
         self.write_path.drain()
@@ -210,7 +205,7 @@ class Job:
         self._meet(what)
         self.write_path.commit_newest_snapshot(lambda snapshot: step in (None, snapshot.step))
         self.write_path.forget_snapshots()
-        self._raise_together(what)
+        self._raise(self._meet(what))
         self._commit_recovered()
         if self._recovery.is_pending:
             return self._recovery.nearby

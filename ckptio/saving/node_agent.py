@@ -1,6 +1,7 @@
 """A rank's hold on its node's agent: start it, replace it if it dies, and leave the saves to it after a crash."""
 
 import os
+import socket
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,6 +20,10 @@ _MOST_BLOCKING_SAVES = 64
 _PATIENCE_FOR_A_RESCUE = 15.0
 """Seconds without progress. Of those, the agents may wait a third for a lost node."""
 _SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_QUESTIONS = 2.0
+_SECONDS_FOR_AN_ANSWER = 5.0
+_MOST_QUESTIONS = 3
+"""An agent hangs if it answers none of these. They are counted, since this process may have been stopped with it."""
 
 
 def launcher_will_restart() -> bool:
@@ -45,10 +50,12 @@ class NodeAgent:
         self._address = protocol.address_of(run.url, world.job, world.node)
         self._events = AgentEvents(world.main.abort, world.storage_pulse.beat, world.replica_pulse.beat)
         self._replacements = 0
-        """Since a save last found all agents well."""
+        """Since a save last found all agents well, and no outage."""
         self._blocking_saves_left = 0
         self._stop_looking = threading.Event()
         self._lookout: threading.Thread | None = None
+        self._has_left = threading.Event()
+        self._watchdog: threading.Thread | None = None
         try:
             with world.main.exchange(what):
                 self._start_on_first_rank()
@@ -84,16 +91,21 @@ class NodeAgent:
 
     # Replacing it
 
-    def mend(self, what: str, problem: str | None) -> bool:
+    def mend(self, what: str, problem: str | None, *, durable: bool, in_outage: bool) -> bool:
         """Before a save. `problem` is that of any node's agent. Returns whether all agents can serve now.
 
         An agent that keeps failing is replaced less and less often. The saves in between block, and so get through.
+        It may be the writes that kill it, so in an outage a snapshot neither clears it nor uses up such a turn.
         """
+        if self._watchdog is None and self._world.rank == self._world.node_ranks[0]:
+            self._watchdog = start_thread("ckptio-watchdog", self._kill_if_hung)
         if problem is None:
-            self._replacements = self._blocking_saves_left = 0
+            if not in_outage:
+                self._replacements = self._blocking_saves_left = 0
             return True
         if self._blocking_saves_left:
-            self._blocking_saves_left -= 1
+            if durable or not in_outage:
+                self._blocking_saves_left -= 1
             return False
         self._blocking_saves_left = min(2**self._replacements // 2, _MOST_BLOCKING_SAVES)
         self._replacements += 1
@@ -114,7 +126,8 @@ class NodeAgent:
         problem = None
         with world.main.exchange(what):
             if old:
-                old.kill_agent()  # Before any rank hangs up on it, or it would begin a rescue.
+                # Before any rank hangs up on it, or it would begin a rescue.
+                old.kill_agent(f"The agent on {socket.gethostname()} has been replaced.")
                 problem = _problem_with(self._start_on_first_rank)
         with world.main.exchange(what) as exchange:
             if old:
@@ -122,6 +135,16 @@ class NodeAgent:
                 problem = problem or _problem_with(self._connect_other_ranks)
             problems = exchange.gather(problem or self.client.problem(), str | None)
             return exchange.broadcast(next(filter(None, problems), None), str | None)
+
+    def _kill_if_hung(self) -> None:
+        """The watchdog thread. A hung agent would hold up each save for `timeout`, and a dead one is replaced."""
+        while not self._has_left.wait(_SECONDS_BETWEEN_QUESTIONS):
+            client = self.client
+            if client.problem():  # This also waits for a new agent's start.
+                continue
+            answers = (admin.inquire(self._address, _SECONDS_FOR_AN_ANSWER) for _ in range(_MOST_QUESTIONS))
+            if not any(answers) and not self._has_left.is_set():
+                client.kill_agent(f"The agent on {socket.gethostname()} did not answer, and has been killed.")
 
     # The end
 
@@ -156,9 +179,10 @@ class NodeAgent:
         In a container or a Slurm step, they are killed as soon as the ranks exit.
         """
         self.stop_looking()
+        self._has_left.set()
         self.client.leave(finished)
-        if self._lookout:
-            self._lookout.join(1)  # It may hang in the store.
+        for thread in filter(None, [self._lookout, self._watchdog]):
+            thread.join(1)  # It may hang in the store, or in the agent.
         if not awaits_rescue:
             return
         status = admin.await_rescue(self._address, _PATIENCE_FOR_A_RESCUE, self._run.timeout)

@@ -22,14 +22,23 @@ _LONGEST_PAUSE = 30.0
 
 
 class LostSave(NamedTuple):
-    """The newest save that has failed or was put off."""
+    """The newest save that has failed or was put off, in a form that can go to another rank."""
 
     step: int
     number: int
     """The commit of any later save makes up for it."""
-    error: CheckpointError
+    error_class: str
+    message: str
     was_put_off: bool
     was_raised: bool = False
+
+
+class OutageReport(NamedTuple):
+    """How things stand at the start of a save."""
+
+    is_ongoing: bool = False
+    past_limit: tuple[str, str] | None = None
+    """What `maybe_save` is to raise if it has lasted too long, as from `errors.describe`."""
 
 
 class Outage:
@@ -40,7 +49,7 @@ class Outage:
 
     def __init__(self, limit: float) -> None:
         self.last_write: Future[Any] = Future()
-        """Ends with the newest save to storage."""
+        """Ends with the newest save that is written to the storage in the background."""
         self.last_write.set_result(None)
         self.lost: LostSave | None = None
         self._limit = limit
@@ -63,14 +72,14 @@ class Outage:
 
     def note_failure(self, step: int, number: int, error: CheckpointError) -> None:
         with self._lock:
-            self._lose(LostSave(step, number, error, was_put_off=False), self._pause)
+            self._lose(LostSave(step, number, *errors.describe(error), was_put_off=False), self._pause)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def note_put_off(self, step: int, number: int, reason: str) -> bool:
         """`number` is that of the last save before it. Returns whether this is news."""
         with self._lock:
             is_news = not (self.lost and self.lost.was_put_off and self.is_ongoing)
-            self._lose(LostSave(step, number, StorageError(reason), was_put_off=True), _FIRST_PAUSE)
+            self._lose(LostSave(step, number, StorageError.__name__, reason, was_put_off=True), _FIRST_PAUSE)
             return is_news
 
     def _lose(self, lost: LostSave, pause: float) -> None:
@@ -108,24 +117,26 @@ class Outage:
         since = self._since
         return since is not None and time.monotonic() - since >= self._limit
 
-    def error_past_limit(self) -> tuple[str, str] | None:
-        """What `maybe_save` is to raise now, as from `errors.describe`."""
+    def report(self) -> OutageReport:
         with self._lock:
             if not (self.lost and self._is_past_limit()):
-                return None
-            error_class, cause = errors.describe(self.lost.error)
-        return error_class, f"No save has succeeded within `outage_limit` ({self._limit:g} s). {cause}"
+                return OutageReport(self.is_ongoing)
+            message = f"No save has succeeded within `outage_limit` ({self._limit:g} s). {self.lost.message}"
+            return OutageReport(is_ongoing=True, past_limit=(self.lost.error_class, message))
 
-    def note_raised(self) -> None:
+    def raise_if_past_limit(self, report: OutageReport) -> None:
+        if report.past_limit:
+            self._note_raised()
+            raise errors.rebuild(*report.past_limit)
+
+    def raise_once(self, lost: LostSave | None) -> None:
+        """For a call that waits for the saves. `lost` may be another rank's."""
+        if lost and not lost.was_raised:
+            self._note_raised()
+            raise errors.rebuild(lost.error_class, f"Step {lost.step} has not been saved. {lost.message}")
+
+    def _note_raised(self) -> None:
         """If the script goes on all the same, the limit counts from the next failure."""
         with self._lock:
             self._since = None
             self.lost = self.lost and self.lost._replace(was_raised=True)
-
-    def error_of_lost_save(self) -> tuple[str, str] | None:
-        """What a call that waits for the saves is to raise, once."""
-        lost = self.lost
-        if lost is None or lost.was_raised:
-            return None
-        error_class, cause = errors.describe(lost.error)
-        return error_class, f"Step {lost.step} has not been saved. {cause}"

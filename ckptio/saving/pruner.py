@@ -1,5 +1,6 @@
 """Rank 0's retention thread, which deletes old checkpoints and the files of failed saves behind training."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,9 @@ from ckptio.listeners import Listeners
 from ckptio.log import log
 from ckptio.retention.collector import GarbageCollector
 from ckptio.retention.policy import Policy
-from ckptio.threads import ThreadPool, within
+from ckptio.threads import ThreadPool, note_progress, on_progress, within
+
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Pruner:
@@ -28,6 +31,8 @@ class Pruner:
         self._must_note_orphans = True
         """Whether the collector has yet to see what other jobs have left, since the start or the last resume."""
         self._is_noting_orphans = False
+        self._has_moved = threading.Event()
+        """Set at each progress of the thread's work."""
 
     def spare_up_to(self, sequence: int) -> None:
         """Never prune the commits up to this one."""
@@ -46,8 +51,15 @@ class Pruner:
     def before_commit(self) -> None:
         """A commit proves dead only what the collector had seen before it."""
         if self._is_noting_orphans:
-            within(self._timeout, "Listing the run", self.drain)
+            within(self._timeout, "Listing the run", self._drain_with_progress)
             self._is_noting_orphans = False
+
+    def _drain_with_progress(self) -> None:
+        """A large run takes long to list, and that is no stall."""
+        while not self.drain(_SECONDS_BETWEEN_LOOKS):
+            if self._has_moved.is_set():
+                self._has_moved.clear()
+                note_progress()
 
     def after_commit(self, commit: Commit) -> None:
         self._collector.renew_marks()
@@ -71,7 +83,8 @@ class Pruner:
     def _in_background(self, work: Callable[[], None]) -> None:
         def work_or_warn() -> None:
             try:
-                work()
+                with on_progress(self._has_moved.set):
+                    work()
             except Exception as error:
                 log.warning("Could not delete old files; the next save tries again. %s", error)
 

@@ -1,5 +1,6 @@
 """What each rank tells rank 0 at the start of a save, and what rank 0 decides."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -7,9 +8,26 @@ from msgspec import Struct
 from ckptio.format import records
 from ckptio.format.names import entry_name
 from ckptio.format.records import Entry
+from ckptio.saving.arguments import Metrics
 from ckptio.saving.failures import Failure, oldest
+from ckptio.saving.outage import OutageReport
 from ckptio.saving.proofs import proofs_differ
 from ckptio.tensors.flatten import FlatState
+
+
+class SaveCall(NamedTuple):
+    """What the user has asked for."""
+
+    step: int
+    capture: Callable[[int], FlatState]
+    metrics: Metrics | None
+    durable: bool
+    is_scheduled: bool
+    """Whether it comes from `maybe_save`."""
+
+    @property
+    def what(self) -> str:
+        return f"save({self.step})" if self.durable else f"save({self.step}, durable=False)"
 
 
 class EntrySummary(NamedTuple):
@@ -48,8 +66,8 @@ class SaveRequest(Struct, array_like=True):
     obstacles: Obstacles = Obstacles()
     must_count_buffers: bool = False
     """Whether it is short of memory, and some has been freed."""
-    past_limit: tuple[str, str] | None = None
-    """From rank 0: the error of an outage that has lasted too long."""
+    outage: OutageReport = OutageReport()
+    """The ranks' clocks differ, so all go by rank 0's."""
 
 
 class SaveDecision(Struct, array_like=True):
@@ -67,7 +85,11 @@ class SaveDecision(Struct, array_like=True):
     """Of all ranks."""
     obstacles: Obstacles
     must_count_buffers: bool
-    past_limit: tuple[str, str] | None
+    outage: OutageReport
+
+    def is_durable(self, call: SaveCall) -> bool:
+        """Whether the call's save goes to the storage now."""
+        return call.durable and not self.obstacles.is_stalled
 
 
 def summarize_entries(flat: FlatState) -> list[EntrySummary]:
@@ -108,5 +130,5 @@ def decide(requests: list[SaveRequest], entries: list[Entry]) -> SaveDecision:
             lacks_buffer=any(request.obstacles.lacks_buffer for request in requests),
         ),
         must_count_buffers=any(request.must_count_buffers for request in requests),
-        past_limit=requests[0].past_limit if requests else None,
+        outage=requests[0].outage if requests else OutageReport(),
     )

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from msgspec import Raw
 from msgspec.structs import replace
 
-from ckptio import errors, events
+from ckptio import events
 from ckptio.device.waits import device_timeout, wait_for_pinned
-from ckptio.distributed.channel import Channel
+from ckptio.distributed.channel import Channel, Exchange
 from ckptio.distributed.world import World
-from ckptio.errors import MissedDeadlineError, StorageError
+from ckptio.errors import CheckpointError, MissedDeadlineError, StorageError
 from ckptio.format import records
 from ckptio.format.names import Attempt
 from ckptio.format.records import Entry
@@ -26,10 +26,12 @@ from ckptio.saving.failures import Failure
 from ckptio.saving.in_flight import InFlightSave, SaveFuture
 from ckptio.saving.late_proofs import LateProofs, Standby
 from ckptio.saving.local_plan import LocalPlan, StateSignature
+from ckptio.saving.outage import OutageReport
 from ckptio.saving.plan_agreement import agree_on_plan
 from ckptio.saving.proofs import differ_on_devices
 from ckptio.saving.request import (
     Obstacles,
+    SaveCall,
     SaveDecision,
     SaveRequest,
     decide,
@@ -56,26 +58,20 @@ class _Captured:
     """`None` if the last plan does not fit."""
 
 
-class _Call(NamedTuple):
-    """What the user has asked for."""
+class _Agreed(NamedTuple):
+    """What the ranks have agreed on."""
 
-    step: int
-    capture: Callable[[int], FlatState]
-    metrics: Metrics | None
-    durable: bool
-    is_scheduled: bool
-    """Whether it comes from `maybe_save`."""
-
-    def __str__(self) -> str:
-        return f"save({self.step})" if self.durable else f"save({self.step}, durable=False)"
+    decision: SaveDecision
+    entries: list[Entry]
+    """Those of the checkpoint's index. Only rank 0 has them."""
 
 
 class _Outcome(NamedTuple):
-    """What the call gives, and what it raises instead. The latter is the same on all ranks."""
-
     future: SaveFuture | None
+    """`None` if the save was put off."""
     failure: Failure | None
-    past_limit: tuple[str, str] | None
+    """What the call is to raise. Like `outage`, it is the same on all ranks."""
+    outage: OutageReport
 
 
 class Saver:
@@ -107,7 +103,7 @@ class Saver:
 
         An earlier save's failure is raised only once this save has ended, since it will probably end the job.
         """
-        future, failure, _ = self._save(_Call(step, capture, metrics, durable, is_scheduled=False))
+        future, failure, _ = self._save(SaveCall(step, capture, metrics, durable, is_scheduled=False))
         assert future is not None
         if failure:
             futures.wait([future])
@@ -118,106 +114,95 @@ class Saver:
         self, step: int, capture: Callable[[int], FlatState], metrics: Metrics | None, *, durable: bool
     ) -> SaveFuture | None:
         """`save` for `maybe_save`: it neither waits for a stall nor raises what may pass. `None` if it is put off."""
-        outage = self._committer.outage
+        call = SaveCall(step, capture, metrics, durable, is_scheduled=True)
         try:
-            future, failure, past_limit = self._save(
-                _Call(step, capture, metrics, durable, is_scheduled=True)
-            )
+            outcome = self._save(call)
         except (MissedDeadlineError, StorageError) as error:
-            is_absent = isinstance(error, MissedDeadlineError) and not self._may_miss_deadline
-            if is_absent or not outage.may_pass(error):
-                raise
-            self._may_miss_deadline = False
-            future = SaveFuture()
-            attempt = Attempt(step, self._world.job, self._saves)
-            future.set_exception(self._committer.report(attempt, error, durable=durable, is_scheduled=True))
-            return future
-        self._committer.failures.raise_once(failure)
-        if past_limit:
-            outage.note_raised()
-            raise errors.rebuild(*past_limit)
-        return future
+            return self._fail_or_raise(call, error)
+        self._committer.failures.raise_once(outcome.failure)
+        self._committer.outage.raise_if_past_limit(outcome.outage)
+        return outcome.future
 
-    def _save(self, call: _Call) -> _Outcome:
+    def _save(self, call: SaveCall) -> _Outcome:
         started = time.time()
-        what = str(call)
         write_path = self._write_path
         with python_gc_paused(), device_timeout(self._world.timeout):
-            with self._world.main.exchange(what) as exchange:
+            with self._world.main.exchange(call.what) as exchange:
                 # 1. Capture: take the state apart into plain values and named tensors.
-                obstacles = write_path.before_capture(durable=call.durable, is_scheduled=call.is_scheduled)
+                obstacles = write_path.before_capture(call)
                 captured = self._examine(call.capture(call.step), call.metrics)
-                flat = captured.flat
 
                 # 2. Agree: each rank sends rank 0 a small request, and all get its decision.
-                requests = exchange.gather(self._request(captured, obstacles), SaveRequest)
-                entries = index_entries(requests)
-                if exchange.leads:
-                    self._committer.before_save(call.step)
-                decision = exchange.broadcast(decide(requests, entries), SaveDecision)
-            self._may_miss_deadline = True
-            late_proofs = self._prove_on_devices(what, captured, decision, entries)
+                agreed = self._agree(exchange, call, self._request(captured, obstacles))
+            late_proofs = self._prove_on_devices(call.what, captured, agreed)
 
             # 3. Plan: which rank writes which bytes to which files.
-            if decision.needs_plan or self._plan is None:
-                self._plan = self._make_plan(self._world.main, what, flat, captured.signature)
-            stream = self._plan.stream(flat)
-            durable = call.durable and not decision.obstacles.is_stalled
-            has_room = write_path.make_room(
-                what,
-                stream,
-                self._plan.float_spans(flat.trained),
-                decision,
-                may_block=durable or not call.is_scheduled,
-            )
-            is_put_off = durable != call.durable or not has_room
-            if is_put_off:
-                self._put_off(call, decision.obstacles)
-            if not has_room:
-                return _Outcome(None, decision.earlier_failure, decision.past_limit)
-            save = self.accept(
-                call.step,
-                self._write_plan(self._plan, flat, decision),
-                index=self._index(self._plan, entries) if exchange.leads else None,
-                size=self._plan.total_size,
-                metrics=captured.metrics,
-                started=started,
-                durable=durable or not write_path.can_stage,
-            )
-            save.pieces = self._plan.share.pieces
-            save.is_scheduled = call.is_scheduled
-            save.has_trained = decision.has_trained
-            save.overwrites_snapshot = decision.overwrites_snapshot
-            future = save.future
+            if agreed.decision.needs_plan or self._plan is None:
+                self._plan = self._make_plan(self._world.main, call.what, captured.flat, captured.signature)
+            plan = self._plan
+            stream = plan.stream(captured.flat)
 
-            # 4. Stage: copy the bytes to a buffer. A blocking save skips this.
-            write_path.stage(save, stream, flat, late_proofs)
+            # 4. Stage: find a buffer, and copy the bytes to it. A blocking save skips the copy.
+            if not self._make_room(call, plan, stream, captured.flat, agreed.decision):
+                return self._outcome(None, agreed.decision)
+            save = self._accept_call(call, plan, captured, agreed, started)
+            future = save.future  # A snapshot gets another if it is committed after all.
+            write_path.stage(save, stream, captured.flat, late_proofs)
             del captured  # Its signature is many small objects, which Python's collector would now walk.
 
         # 5. Write: each node writes its data files, and publishes its manifest.
         # 6. Commit: rank 0 makes the attempt a checkpoint (committer.py).
         # blocking.py does both now. background.py has left them to the agent and a thread.
         write_path.write_and_commit(save, stream)
-        own_failure = None if write_path.can_stage else self._committer.failures.oldest_unraised()
-        return _Outcome(
-            None if is_put_off else future, decision.earlier_failure or own_failure, decision.past_limit
-        )
+        return self._outcome(future, agreed.decision)
 
-    def _put_off(self, call: _Call, obstacles: Obstacles) -> None:
-        if not call.durable:
-            if obstacles.lacks_buffer:
-                self._listeners.emit(
-                    events.SavePutOff(call.step, "Every buffer is in use, so this snapshot is left out.")
-                )
-            return
-        if obstacles.is_stalled:
-            reason = "The last save to the storage has stalled."
-        else:
-            reason = "Every buffer is in use, since replicas or writes to `local_dir` have stalled."
-        is_news = self._committer.outage.note_put_off(call.step, self._saves, reason)
+    def _outcome(self, future: SaveFuture | None, decision: SaveDecision) -> _Outcome:
+        failure = decision.earlier_failure
+        if future and not self._write_path.can_stage:  # It has blocked, so all ranks know how it has ended.
+            failure = failure or self._committer.failures.oldest_unraised()
+        return _Outcome(None if decision.obstacles.is_stalled else future, failure, decision.outage)
+
+    # What keeps `maybe_save` from saving
+
+    def _fail_or_raise(self, call: SaveCall, error: CheckpointError) -> SaveFuture:
+        """The ranks could not even agree on the save. Gives its failed future, if a later one may succeed."""
+        outage = self._committer.outage
+        if isinstance(error, MissedDeadlineError):
+            if not self._may_miss_deadline:
+                raise error
+            self._may_miss_deadline = False
+        elif not outage.may_pass(error):
+            raise error
+        attempt = Attempt(call.step, self._world.job, self._saves)
+        future = SaveFuture()
+        future.set_exception(self._committer.report(attempt, error, durable=call.durable, is_scheduled=True))
+        if isinstance(error, StorageError):  # All ranks are here, so they can follow rank 0's clock.
+            outage.raise_if_past_limit(self._world.main.ask_leader(call.what, outage.report, OutageReport))
+        return future
+
+    def _make_room(
+        self, call: SaveCall, plan: LocalPlan, stream: TensorStream, flat: FlatState, decision: SaveDecision
+    ) -> bool:
+        """Whether there is room for the save. Even so it may be put off, and kept as a snapshot."""
+        has_room = self._write_path.make_room(call, stream, plan.float_spans(flat.trained), decision)
+        if decision.obstacles.is_stalled:
+            self._put_off(call.step, "The last save to the storage has stalled.")
+        elif not has_room and call.durable:
+            self._put_off(
+                call.step, "Every buffer is in use by a save, a replica or a file that has stalled."
+            )
+        elif not has_room:
+            reason = "This snapshot is left out, since it has no buffer or no agent."
+            self._listeners.emit(events.SavePutOff(call.step, reason))
+        return has_room
+
+    def _put_off(self, step: int, reason: str) -> None:
+        is_news = self._committer.outage.note_put_off(step, self._saves, reason)
         if is_news and self._world.rank == 0:
-            log.warning("The save of step %d is put off, and training goes on. %s", call.step, reason)
-        self._listeners.emit(events.SavePutOff(call.step, reason))
+            log.warning("The save of step %d is put off, and training goes on. %s", step, reason)
+        self._listeners.emit(events.SavePutOff(step, reason))
+
+    # The agreement
 
     def note_freed_memory(self) -> None:
         """A dead job's buffers are gone. Any thread may call it."""
@@ -244,8 +229,17 @@ class Saver:
             can_prove_late=self._can_prove_late(captured),
             obstacles=obstacles,
             must_count_buffers=has_freed_memory and self._write_path.is_short_of_memory,
-            past_limit=self._committer.outage.error_past_limit() if self._world.rank == 0 else None,
+            outage=self._committer.outage.report(),
         )
+
+    def _agree(self, exchange: Exchange, call: SaveCall, request: SaveRequest) -> _Agreed:
+        requests = exchange.gather(request, SaveRequest)
+        entries = index_entries(requests)
+        if exchange.leads:
+            self._committer.before_save(call.step, is_scheduled=call.is_scheduled)
+        decision = exchange.broadcast(decide(requests, entries), SaveDecision)
+        self._may_miss_deadline = True
+        return _Agreed(decision, entries)
 
     # Replicas on devices. See late_proofs.py.
 
@@ -257,10 +251,9 @@ class Saver:
             self._standby = Standby(plan, captured.flat.leaves)
         return self._write_path.has_room_for_standby(plan.size, self._standby.size, captured.proofs.devices)
 
-    def _prove_on_devices(
-        self, what: str, captured: _Captured, decision: SaveDecision, entries: list[Entry]
-    ) -> LateProofs | None:
-        """Compare them now, and note in `decision` if they differ. Or give what compares them later."""
+    def _prove_on_devices(self, what: str, captured: _Captured, agreed: _Agreed) -> LateProofs | None:
+        """Compare them now, and note in the decision if they differ. Or give what compares them later."""
+        decision, entries = agreed
         if decision.needs_plan or not decision.has_device_proofs:
             return None
         assert captured.proofs is not None
@@ -314,6 +307,27 @@ class Saver:
             {"nodes": self._world.nodes, "entries": entries, "tensors": Raw(plan.encoded_table)}
         )
 
+    # The record
+
+    def _accept_call(
+        self, call: SaveCall, plan: LocalPlan, captured: _Captured, agreed: _Agreed, started: float
+    ) -> InFlightSave:
+        decision, entries = agreed
+        save = self.accept(
+            call.step,
+            self._write_plan(plan, captured.flat, decision),
+            index=self._index(plan, entries) if self._world.rank == 0 else None,
+            size=plan.total_size,
+            metrics=captured.metrics,
+            started=started,
+            durable=decision.is_durable(call) or not self._write_path.can_stage,
+        )
+        save.pieces = plan.share.pieces
+        save.is_scheduled = call.is_scheduled
+        save.has_trained = decision.has_trained
+        save.overwrites_snapshot = decision.overwrites_snapshot
+        return save
+
     def accept(
         self,
         step: int,
@@ -335,10 +349,7 @@ class Saver:
             )
             pending_commit.take_placement(write_plan.placement)
         self._listeners.emit(events.SaveStarted(step, durable, size))
-        save = InFlightSave(attempt, durable, size, metrics, started, write_plan, pending_commit)
-        if durable:
-            self._committer.outage.last_write = save.future
-        return save
+        return InFlightSave(attempt, durable, size, metrics, started, write_plan, pending_commit)
 
     def next_attempt(self, step: int) -> Attempt:
         self._saves += 1

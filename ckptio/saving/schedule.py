@@ -10,7 +10,6 @@ from ckptio import events
 from ckptio.distributed.world import World
 from ckptio.listeners import Listeners
 from ckptio.log import log
-from ckptio.saving.outage import Outage
 from ckptio.saving.signals import SignalHandler
 from ckptio.saving.triggers import Due, Triggers
 from ckptio.state.gradients.window import AccumulationWindow
@@ -29,8 +28,15 @@ class Schedule:
     """Only the training thread uses this. Intervals of steps need no talk; the others go through `Triggers`."""
 
     def __init__(
-        self, world: World, listeners: Listeners, outage: Outage, *, save: Interval, snapshot: Interval
+        self,
+        world: World,
+        listeners: Listeners,
+        wants_save: Callable[[], bool],
+        *,
+        save: Interval,
+        snapshot: Interval,
     ) -> None:
+        """`wants_save` says whether a failed save asks for another, whatever the intervals say."""
         self.has_interval = bool(save or snapshot)
         self._world = world
         self._listeners = listeners
@@ -39,7 +45,7 @@ class Schedule:
         seconds = {
             due: every.total_seconds() for due, every in intervals.items() if isinstance(every, timedelta)
         }
-        self.triggers = Triggers(world, seconds, outage.wants_save if self.has_interval else lambda: False)
+        self.triggers = Triggers(world, seconds, wants_save if self.has_interval else lambda: False)
 
         self._owed = Due.NOTHING
         """What a clock or a signal has asked for, or was put off, and has not been done yet."""

@@ -1,12 +1,12 @@
 """Tell slow work from work that has stalled. Training waits for the first, and not for the second."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from ckptio.distributed.pulse import Pulse
 from ckptio.errors import StorageError
-from ckptio.threads import Watch, giving_up_after, within
+from ckptio.threads import Watch, within
 
 PATIENCE = 5.0
 """Work has stalled once no rank has made progress for this many seconds."""
@@ -47,30 +47,30 @@ class StallWatch:
 
 
 class BlockingPatience:
-    """How long a blocking save by `maybe_save` waits for a storage that makes no progress.
+    """How long `maybe_save` waits in its own calls to a storage that makes no progress.
 
-    It cannot be left to go on, since it reads the live tensors. So it is given up, and the patience grows if the
-    storage turns out to have been merely slow.
+    A blocking save cannot be left to go on, since it reads the live tensors. So it is given up, and the patience grows
+    if the storage turns out to have been merely slow.
     """
 
     def __init__(self) -> None:
-        self._seconds = PATIENCE
+        self._seconds = 0.0
         self._last: Watch | None = None
 
     @property
     def is_stalled(self) -> bool:
-        """Whether the storage has yet to answer a save that was given up."""
+        """Whether the storage has yet to answer a call that was given up."""
         return self._last is not None and self._last.is_running
 
-    @contextmanager
-    def one_save(self) -> Iterator[None]:
-        with giving_up_after(self._next_patience()) as self._last:
-            yield
+    def next_try(self) -> Watch:
+        self._last = Watch(self._next_seconds())
+        return self._last
 
-    def _next_patience(self) -> float:
+    def _next_seconds(self) -> float:
         last = self._last
         if last and last.has_given_up and not last.was_answered:
             return PATIENCE_IN_AN_OUTAGE
-        if last:
-            self._seconds = max(2 * (self._seconds if last.has_given_up else last.longest_gap), PATIENCE)
+        if last and not last.has_given_up:
+            self._seconds = last.longest_gap
+        self._seconds = max(2 * self._seconds, PATIENCE)
         return self._seconds

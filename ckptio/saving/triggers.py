@@ -161,11 +161,14 @@ class Triggers:
         return Due.NOTHING
 
     def _vote_or_miss(self) -> None:
+        started = time.monotonic()
         try:
             self._vote()
         except MissedDeadlineError as error:  # The wish stays, so there will be another vote.
             with self._changed:
-                self._misses = [*self._misses[-1:], error]
+                # The late rank itself learns at once of all the votes that it has missed.
+                if time.monotonic() - started > self._channel.timeout / 2:
+                    self._misses = [*self._misses[-1:], error]
                 self._is_voting = False
                 self._changed.notify_all()
 

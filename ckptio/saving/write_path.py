@@ -7,7 +7,7 @@ import torch
 
 from ckptio.saving.in_flight import InFlightSave
 from ckptio.saving.late_proofs import LateProofs
-from ckptio.saving.request import Obstacles, SaveDecision
+from ckptio.saving.request import Obstacles, SaveCall, SaveDecision
 from ckptio.store.write.divergence import FloatSpan
 from ckptio.tensors.flatten import FlatState
 from ckptio.tensors.stream import TensorStream
@@ -37,7 +37,7 @@ class WritePath(ABC):
     # A save calls these, in this order.
 
     @abstractmethod
-    def before_capture(self, *, durable: bool, is_scheduled: bool) -> Obstacles:
+    def before_capture(self, call: SaveCall) -> Obstacles:
         """Wait for whatever of an earlier save is in this one's way. A scheduled save does not wait for a stall."""
 
     def agent_problem(self) -> str | None:
@@ -53,19 +53,13 @@ class WritePath(ABC):
         return False
 
     def make_room(
-        self,
-        what: str,
-        stream: TensorStream,
-        trained: list[FloatSpan],
-        decision: SaveDecision,
-        *,
-        may_block: bool,
+        self, call: SaveCall, stream: TensorStream, trained: list[FloatSpan], decision: SaveDecision
     ) -> bool:
         """Get ready for `stream`, whose trained parameters are at `trained`. All ranks are here, and may talk.
 
         Returns whether the save can be made, which is the same on all ranks.
         """
-        return may_block
+        return decision.is_durable(call) or not call.is_scheduled
 
     def stage(
         self, save: InFlightSave, stream: TensorStream, flat: FlatState, late_proofs: LateProofs | None

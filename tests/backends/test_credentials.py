@@ -11,7 +11,6 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 
 import ckptio
-from ckptio.agent import protocol
 from ckptio.backends import open_backend
 from ckptio.backends.s3 import client
 from ckptio.backends.testing import names, put
@@ -58,13 +57,7 @@ def as_json(key, secret):
 
 
 @pytest.mark.parametrize("background", [False, True], ids=["blocking", "agent"])
-def test_a_job_goes_on_with_renewed_keys(s3_url, minio, use, caplog, request, background):
-    if (
-        background
-        and request.node.callspec.params["use"] == "environment"
-        and not hasattr(protocol, "Environment")
-    ):
-        pytest.skip("The agent is not told of changes to the environment.")
+def test_a_job_goes_on_with_renewed_keys(s3_url, minio, use, caplog, background):
     caplog.set_level(logging.DEBUG, "ckptio")
     old, new = add_user(minio), add_user(minio)
     use(old)

@@ -81,7 +81,7 @@ def _failing(url, then):
         (url.parent / "fail").unlink(missing_ok=True)
         with pytest.raises(ckptio.StorageError, match="No space left"):
             checkpointer.save(3) if then == "save" else getattr(checkpointer, then)()
-        assert steps(url) == [1]
+        assert steps(url)[-1] == (3 if then == "save" else 1)  # It has stored its own step first.
         if then != "close":
             checkpointer.save(4)
 
@@ -95,11 +95,11 @@ def test_a_failure_on_one_node_reaches_every_rank_once(url, then):
 def _failed_earlier(url):
     with ckptio.Checkpointer(gated(url), {"w": torch.ones(9)}, save_interval=1) as checkpointer:
         (url.parent / "fail").write_text("step-00000001")
-        checkpointer.maybe_save(1)
+        checkpointer.save(1)
         checkpointer.maybe_save(2)
 
 
-def test_an_earlier_failure_does_not_cancel_a_scheduled_save(url):
+def test_an_explicit_saves_failure_is_raised_by_maybe_save_and_does_not_cancel_its_save(url):
     assert all(isinstance(error, ckptio.StorageError) for error in outcomes(2, _failed_earlier, url))
     assert steps(url) == [2]
 
@@ -134,10 +134,14 @@ def _agent_dies(url):
             checkpointer.wait()
         assert future.exception() and steps(url) == []
         dist.barrier()
-        assert checkpointer.save(2).done()
+        (url.parent / "hold").touch()
+        future = checkpointer.save(2)
+        assert not future.done()
+        dist.barrier()
+        (url.parent / "hold").unlink(missing_ok=True)
 
 
-def test_a_dead_agent_fails_its_save_at_once_and_later_saves_block(url):
+def test_a_dead_agent_fails_its_save_at_once_and_a_new_one_writes_the_next(url):
     run(2, _agent_dies, url, nodes=2)
     assert steps(url) == [2]
 

@@ -7,18 +7,29 @@ import time
 from pathlib import Path
 
 from ckptio.backends.posix import PosixBackend
-from ckptio.errors import StorageError
+from ckptio.errors import AccessDeniedError, StorageError
+from ckptio.threads import note_progress
 
 
 class GatedBackend(PosixBackend):
     """gated:///path is that folder.
 
     A file `hold` beside it stalls writes: all, or those that `only` names. `fail` fails those that it names.
+    `deny` refuses them, `slow` makes each take that many seconds, and `kill` ends an agent that tries one.
+    `away` stalls listings too.
     """
 
     def __init__(self, url, options, timeout):
         super().__init__(url.removeprefix("gated://"), options, timeout)
         self.gates = Path(self.url).parent
+
+    def list(self, folder):
+        self._wait_while_away()
+        return super().list(folder)
+
+    def _wait_while_away(self):
+        while (self.gates / "away").exists():
+            time.sleep(0.005)
 
     def write(self, path, size, chunks):
         (self.gates / "writing").touch()
@@ -27,6 +38,16 @@ class GatedBackend(PosixBackend):
             time.sleep(0.005)
         if (self.gates / "fail").exists() and (self.gates / "fail").read_text() in path:
             raise StorageError(f"Cannot write {path}: No space left on device.")
+        self._wait_while_away()
+        if (self.gates / "deny").exists():
+            raise AccessDeniedError(f"Cannot write {path}: Permission denied.")
+        if (self.gates / "kill").exists() and "ckptio.agent" in sys.orig_argv:
+            os._exit(1)
+        if (self.gates / "slow").exists():
+            until = time.monotonic() + float((self.gates / "slow").read_text())
+            while time.monotonic() < until:
+                time.sleep(0.02)
+                note_progress()
         super().write(path, size, chunks)
 
 
