@@ -15,12 +15,12 @@ from ckptio.distributed.world import World
 from ckptio.errors import NotFoundError
 from ckptio.format.names import Attempt
 from ckptio.format.records import Commit
-from ckptio.store.commit import Lineage
+from ckptio.store.commit import Lineage, saved_as
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.read.nearer import ANOTHER_NODE, LOCAL_DISK, MEMORY, TIERS
 from ckptio.store.read.reader import copy_bytes
 from ckptio.store.run import Run
-from ckptio.tiers.choice import FoundSave, Holding, saved_as
+from ckptio.tiers.choice import FoundSave, Holding
 from ckptio.tiers.parts import PartCopy, PartRecord, PartSummary
 from ckptio.tiers.snapshot import SnapshotCheckpoint, first_intact_record
 

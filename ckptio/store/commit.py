@@ -117,6 +117,9 @@ def _commit(
         for sequence, other in run.commits([s for s in sequences if s > head]).items():
             if isinstance(other, Commit) and other.attempt == attempt:
                 return other
+            if isinstance(other, Commit) and _supersedes(other, pending):
+                # A rank or an agent stalled here, while the agents went on without it.
+                raise _concurrent_writer(run, pending.attempt, sequence)
             if isinstance(other, Commit) and _job(other) == pending.attempt.job:
                 pass  # Ours: it landed, though its reply did not.
             elif isinstance(other, Commit) and other.rescued and not rescued and sequence == head + 1:
@@ -173,6 +176,19 @@ def blaming_concurrent_writers(
 def published_manifests(run: Run, attempt: str) -> dict[int, str]:
     """The digest of each node's manifest, for the nodes that have finished."""
     return dict(filter(None, (names.parse_manifest(item.name) for item in run.items(attempt))))
+
+
+def saved_as(commit: Commit) -> names.Attempt:
+    """The name that a checkpoint's data had in the job that made it."""
+    attempt = names.parse_attempt(commit.origin) or names.parse_attempt(commit.attempt)
+    assert attempt is not None  # Reading a commit checks that.
+    return attempt
+
+
+def _supersedes(other: Commit, pending: PendingCommit) -> bool:
+    """Whether a rescue has committed the same save under another name, or a later save of its job."""
+    own = names.parse_attempt(pending.origin) or pending.attempt
+    return other.rescued and saved_as(other).job == own.job and saved_as(other).number >= own.number
 
 
 def _metric(value: float) -> records.Metric:

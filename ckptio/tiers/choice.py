@@ -11,7 +11,7 @@ from ckptio.errors import CheckpointError
 from ckptio.format import names
 from ckptio.format.names import Attempt
 from ckptio.format.records import Commit
-from ckptio.store.commit import Lineage
+from ckptio.store.commit import Lineage, saved_as
 from ckptio.store.run import Run
 from ckptio.tiers.parts import PartSummary
 
@@ -42,7 +42,7 @@ class FoundSave(Struct):
     """What some nodes have of one save."""
 
     summary: PartSummary
-    """That of one of its parts. It has `diverged` set if any of them has."""
+    """That of its lowest rank, since rank 0 knows the lineage best. It has `diverged` set if any part has."""
     parts: dict[int, FoundPart]
     """By rank."""
 
@@ -90,8 +90,8 @@ def find_saves(holdings_by_holder: Mapping[int, Iterable[Holding]]) -> list[Foun
     for holder, holdings in holdings_by_holder.items():
         for summary, tier in holdings:
             save = saves.setdefault(summary.attempt, FoundSave(summary, {}))
-            if summary.diverged:
-                save.summary = summary
+            lowest = min(save.summary, summary, key=lambda each: each.rank)
+            save.summary = replace(lowest, diverged=save.summary.diverged or summary.diverged)
             part = FoundPart(
                 summary.node, summary.node_size, summary.size, summary.record_digest, summary.record_size, []
             )
@@ -112,13 +112,6 @@ def commits_since(run: Run, head: int) -> Commits:
     """The commits after `head`. If there are none, the newest one: it shows whether `head` is still there."""
     sequences = run.sequences()
     return run.commits([sequence for sequence in sequences if sequence > head] or sequences[-1:])
-
-
-def saved_as(commit: Commit) -> Attempt:
-    """The name that a checkpoint's data had in the job that made it."""
-    attempt = names.parse_attempt(commit.origin) or names.parse_attempt(commit.attempt)
-    assert attempt is not None  # Reading a commit checks that.
-    return attempt
 
 
 def lineage_of(summary: PartSummary, commits: Commits) -> Lineage | None:
