@@ -163,6 +163,7 @@ def _check_agent(address: str, dry_run: bool) -> dict[str, Any]:
         # It may hold the only copy of a step, so it is sent away only once its rescue has ended.
         if settled := admin.inquire(address, _RESCUE_WAIT, settle=True):
             status = settled
+        if settled and not settled.problem:  # After a failure it tries again, for its grace period.
             admin.dismiss(address)
         state = "freed" if _exits_soon(address) else "rescuing"
     described = {key: getattr(status, key) for key in ("pid", "url", "job", "memory", "steps", "problem")}
