@@ -87,5 +87,5 @@ class Lease:
 
 
 def dismiss(address: str) -> None:
-    """Have a dead job's agent exit and free its memory. A living job's ignores it."""
+    """Have a dead job's agent exit: at once if it is leased, or else after its rescue. A living job's ignores it."""
     _ask(address, protocol.Dismiss(), _TIMEOUT)

@@ -82,7 +82,7 @@ class AgentClient:
         self._changed = threading.Condition()
         self._ready: protocol.Ready | None = None
         self._answers: dict[tuple[type, int, int], protocol.Message] = {}
-        """Those that nobody has collected yet, by their class, the number of the save, and the rank."""
+        """Those about the last saves, by their class, the number of the save, and the rank."""
         self._progressed_at = {True: 0.0, False: 0.0}
         """By `Progress.is_storage`."""
         self._loss: str | None = None
@@ -155,23 +155,22 @@ class AgentClient:
 
     def kept(self, number: int, rank: int) -> None:
         """Wait until a rank's part is in every tier of this node, or raise the error that kept it out."""
-        self._await(protocol.Kept, number, rank)
+        if error := self._await(protocol.Kept, number, rank).error:
+            raise errors.rebuild(*error)
 
     def _await(self, kind: type[_Answer], number: int, rank: int) -> _Answer:
         """Wait for an answer, for as long as the agent's work on it moves on."""
         is_storage = kind is protocol.Written
         started = time.monotonic()
         with self._changed:
+            self._forget_answers_before(number, is_storage=is_storage)
             while True:
-                kept = self._answers.get((protocol.Kept, number, rank))
-                if isinstance(kept, protocol.Kept) and kept.error and not is_storage:
-                    raise errors.rebuild(*kept.error)
                 answer = self._answers.get((kind, number, rank))
                 if isinstance(answer, kind):
-                    self._answers = {
-                        key: other for key, other in self._answers.items() if not _is_stale(key, kind, number)
-                    }
                     return answer
+                kept = self._answers.get((protocol.Kept, number, rank))
+                if kind is protocol.Sealed and isinstance(kept, protocol.Kept) and kept.error:
+                    raise errors.rebuild(*kept.error)
                 if self._loss:
                     raise CoordinationError(self._loss)
                 # The agent's own deadline gives the better message, so it gets a moment longer.
@@ -179,6 +178,13 @@ class AgentClient:
                 if time.monotonic() > deadline:
                     raise StorageError(self._note_loss(self._agent_hangs()))
                 self._changed.wait(deadline - time.monotonic())
+
+    def _forget_answers_before(self, number: int, *, is_storage: bool) -> None:
+        """Saves are written in their order, and so are they secured. A failed one's answers are never collected."""
+        for key in list(self._answers):
+            kind, its_number, _ = key
+            if its_number < number and (kind is protocol.Written) == is_storage:
+                del self._answers[key]
 
     def kill_agent(self, reason: str) -> None:
         """End the agent that this rank has started, if any, without a rescue. Its saves fail with `reason`."""
@@ -270,9 +276,3 @@ class AgentClient:
             self._loss = self._loss or reason
             self._changed.notify_all()
         return reason
-
-
-def _is_stale(key: tuple[type, int, int], kind: type, number: int) -> bool:
-    """Answers of one kind are collected in the order of the saves."""
-    its_kind, its_number, _ = key
-    return its_kind is kind and its_number < number

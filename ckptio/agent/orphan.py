@@ -3,22 +3,25 @@
 import os
 import threading
 import time
+import traceback
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ckptio import errors
 from ckptio.agent.protocol import Setup
 from ckptio.agent.rescue import Rescue
 from ckptio.agent.shelf import Shelf
+from ckptio.errors import CheckpointError
 from ckptio.store.run import Run
 from ckptio.threads import on_progress, start_thread
 from ckptio.tiers.disk import find_parts
-from ckptio.tiers.parts import PartCopy
+from ckptio.tiers.parts import PartCopy, PartSummary
 
-_LEAST_PATIENCE = 12.0
-"""Seconds that a rescue may stand still, however short the grace period. It waits nearly that for a silent node."""
+_LEAST_PATIENCE = 15.0
+"""Seconds that a rescue may stand still, however short the grace period. It takes most of that to replace a node."""
+_FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 10.0
-"""Between two tries at the rescue."""
+"""Seconds between two tries at the rescue."""
 _SECONDS_BETWEEN_REPORTS = 0.5
 
 
@@ -38,6 +41,7 @@ class Orphan:
         self._run = run
         self._setup = setup
         self._shelf = shelf
+        self._rescue: Rescue | None = None
         self._active_at = 0.0
         """When the rescue last moved on, or a restart gave the parts back. The grace period counts from then."""
 
@@ -46,6 +50,8 @@ class Orphan:
         self._is_sealed = False
         self._is_settled = False
         """Whether the rescue has done what it can for now."""
+        self._is_unwanted = False
+        """Whether no restart can want the parts, so that the agent stays only for its rescue."""
         self._leases = 0
         self._is_over = False
 
@@ -54,15 +60,10 @@ class Orphan:
     def live(self) -> None:
         """Return when the process may exit."""
         self.note_progress()
-        with on_progress(self.note_progress):
-            for part in self._shelf.complete_parts():
-                is_committed = part.summary.attempt.number <= self._shelf.done_up_to
-                if not (is_committed and part.summary.files_are_stream):
-                    part.seal(self._setup.timeout)
-        with self._changed:
-            self._is_sealed = True
-            self._changed.notify_all()
-        if self._run is None:
+        if self._run:
+            self._rescue = Rescue(self._run, self._setup, self._shelf, self)
+        self._seal_parts()
+        if self._rescue is None:
             return
         start_thread("ckptio-rescuer", self._rescue_until_done)
         with self._changed:
@@ -71,13 +72,23 @@ class Orphan:
             self._is_over = True
             self._changed.notify_all()
 
+    def _seal_parts(self) -> None:
+        for part in self._shelf.complete_parts():
+            is_committed = part.summary.attempt.number <= self._shelf.done_up_to
+            if not (is_committed and part.summary.files_are_stream):  # Else the storage has its checksums.
+                with on_progress(self.note_progress), suppress(CheckpointError):
+                    part.seal(self._setup.timeout)
+        with self._changed:
+            self._is_sealed = True
+            self._changed.notify_all()
+
     def _seconds_left(self) -> float:
         grace = self._setup.grace
         if self._leases:
             return _LEAST_PATIENCE
         if not self._is_settled:
             grace = max(grace, _LEAST_PATIENCE)
-        elif not self._shelf.numbers():
+        elif self._is_unwanted:
             return 0
         return self._active_at + grace - time.monotonic()
 
@@ -85,24 +96,32 @@ class Orphan:
 
     def _rescue_until_done(self) -> None:
         """An outage may pass, so a rescue that fails is tried again, within the grace period."""
-        assert self._run is not None
-        rescue = Rescue(self._run, self._setup, self._shelf, self)
-        pause = 0.5
-        first_failure: float | None = None
+        assert self._run is not None and self._rescue is not None
+        pause = _FIRST_PAUSE
+        failing_since: float | None = None
         while self._await_turn():
+            achievements = self._rescue.achievements
             try:
-                rescue.run(self._copies(self._run))
-            except _Interrupted:
-                first_failure = None
-            except Exception as error:
-                first_failure = first_failure or time.monotonic()
-                self._active_at = first_failure  # What a failed try has written does not count.
-                self.settle(errors.describe(error)[1])
-                time.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            else:
-                self.settle(self.problem)
+                self._rescue.run(self._copies(self._run))
+                if not self._shelf.complete_parts():
+                    self._stay_only_for_rescue()
                 return
+            except _Interrupted:
+                failing_since = None
+                continue
+            except Exception as error:
+                problem = _describe(error)
+            if failing_since is None or self._rescue.achievements > achievements:
+                failing_since, pause = time.monotonic(), _FIRST_PAUSE
+            self._active_at = failing_since  # What a failed try has written does not count.
+            self.settle(problem)
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _stay_only_for_rescue(self) -> None:
+        with self._changed:
+            self._is_unwanted = True
+            self._changed.notify_all()
 
     def _await_turn(self) -> bool:
         with self._changed:
@@ -110,18 +129,27 @@ class Orphan:
             return not self._is_over
 
     def _copies(self, run: Run) -> list[PartCopy]:
-        """Those of the job's saves that are not known to be committed."""
+        """The sealed ones, of the job's saves that are not known to be committed."""
         setup = self._setup
         copies: list[PartCopy] = [part.as_copy() for part in self._shelf.complete_parts()]
         if setup.local_dir:
             copies += find_parts(os.fsdecode(setup.local_dir), run.url, setup.timeout)
-        return [
-            copy
-            for copy in copies
-            if copy.summary.attempt.job == setup.job and copy.summary.attempt.number > self._shelf.done_up_to
-        ]
+        return [copy for copy in copies if self._is_wanted(copy.summary)]
 
-    # The rescue tells of itself through these three.
+    def _is_wanted(self, part: PartSummary) -> bool:
+        is_sealed = bool(part.record_digest)
+        return (
+            is_sealed and part.attempt.job == self._setup.job and part.attempt.number > self._shelf.done_up_to
+        )
+
+    # The writer
+
+    def note_write_progress(self) -> None:
+        """The write that is under way at a crash goes on, and is part of the rescue."""
+        if self._rescue:
+            self._rescue.note_progress()
+
+    # The rescue tells of itself through these four.
 
     def note_progress(self) -> None:
         self._active_at = time.monotonic()
@@ -135,6 +163,11 @@ class Orphan:
             self.problem = problem
             self._is_settled = True
             self._changed.notify_all()
+
+    def unsettle(self) -> None:
+        with self._changed:
+            self._is_settled = False
+            self.note_progress()
 
     # Admin clients' threads
 
@@ -163,9 +196,11 @@ class Orphan:
         self._shelf.keep_only(numbers)
 
     def dismiss(self) -> None:
+        """A restart that has the lease has taken the saves over. For anyone else, the rescue first does what it can."""
         with self._changed:
-            self._is_over = True
-            self._changed.notify_all()
+            if self._leases:
+                self._is_over = True
+            self._stay_only_for_rescue()
 
     def _await(self, is_ready: Callable[[], bool], report: Callable[[], None]) -> None:
         reported = self._active_at
@@ -176,3 +211,10 @@ class Orphan:
             if self._active_at > reported:
                 reported = self._active_at
                 report()
+
+
+def _describe(error: Exception) -> str:
+    """The agent has no log, so a bug's traceback goes to whoever asks for its status."""
+    if isinstance(error, CheckpointError):
+        return errors.describe(error)[1]
+    return errors.sendable("".join(traceback.format_exception(error)).rstrip())

@@ -1,9 +1,12 @@
-"""What the agents of a dead job tell each other through its marks, and which of its saves they can commit."""
+"""What the agents of a dead job offer each other, and the plan that says who commits which of its saves."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from msgspec import Struct
 
+from ckptio.agent.rescue_marks import RescueMarks, offer_path
+from ckptio.errors import NotFoundError
 from ckptio.format import names, records
 from ckptio.format.names import Attempt
 from ckptio.store.commit import published_manifests
@@ -13,18 +16,13 @@ from ckptio.threads import in_parallel
 from ckptio.tiers.choice import FoundSave, Holding, commits_since, find_saves, lineage_of, worth_committing
 from ckptio.tiers.parts import PartSummary
 
-OFFER = "offer-"
-"""The start of a mark's name. The node's number follows."""
-PLAN = "plan-"
-"""Likewise, with the plan's number."""
-
 
 class Offer(Struct):
     """What a node has of the saves that it does not know to be committed."""
 
     parts: list[PartSummary]
     failed: list[int] = []
-    """The numbers of the saves whose write has failed."""
+    """The numbers of the saves whose write may have failed. Their folders may be half swept."""
 
 
 class PlannedSave(Struct):
@@ -38,6 +36,10 @@ class PlannedSave(Struct):
     """For each node whose files are not in the storage for certain, the node that writes them."""
     committer: int
 
+    @property
+    def is_renamed(self) -> bool:
+        return self.attempt != self.summary.attempt
+
 
 class RescuePlan(Struct):
     """What to commit, oldest first, given the offers of some nodes."""
@@ -46,14 +48,9 @@ class RescuePlan(Struct):
     saves: list[PlannedSave]
 
 
-def nodes_with_offers(marks: Collection[str]) -> set[int]:
-    numbers = (mark.removeprefix(OFFER) for mark in marks if mark.startswith(OFFER))
-    return {int(number) for number in numbers if number.isdecimal()}
-
-
-def read_offers(run: Run, job: str, nodes: Collection[int]) -> dict[int, Offer]:
+def read_offers(run: Run, job: str, round_number: int, nodes: Collection[int]) -> dict[int, Offer]:
     def read(node: int) -> Offer:
-        return records.decode(run.get(mark_path(job, f"{OFFER}{node}"), records.COMMIT_LIMIT), Offer)
+        return records.decode(run.get(offer_path(job, round_number, node), records.COMMIT_LIMIT), Offer)
 
     offers = in_parallel(
         read, list(nodes), run.backend.threads, run.timeout, f"Reading {run.where(names.JOBS)}"
@@ -61,11 +58,7 @@ def read_offers(run: Run, job: str, nodes: Collection[int]) -> dict[int, Offer]:
     return dict(zip(nodes, offers, strict=True))
 
 
-def mark_path(job: str, name: str) -> str:
-    return f"{names.JOBS}/{job}/{name}"
-
-
-def plan_rescue(run: Run, offers: Mapping[int, Offer], plan_number: int) -> RescuePlan:
+def plan_rescue(run: Run, offers: Mapping[int, Offer]) -> RescuePlan:
     """Plan to commit the saves that these nodes can complete, as far as they are worth it."""
     saves = _offered_saves(offers)
     failed = {number for offer in offers.values() for number in offer.failed}
@@ -73,12 +66,12 @@ def plan_rescue(run: Run, offers: Mapping[int, Offer], plan_number: int) -> Resc
     planned = {}
     for save in saves:
         if 0 in save.parts and lineage_of(save.summary, commits):
-            planned[save.attempt] = _assign(run, save, plan_number, has_failed=save.attempt.number in failed)
+            planned[save.attempt] = _assign(run, save, has_failed=save.attempt.number in failed)
     chosen = worth_committing([save for save in saves if planned.get(save.attempt)])
     return RescuePlan(sorted(offers), [each for save in chosen if (each := planned[save.attempt])])
 
 
-def _assign(run: Run, save: FoundSave, plan_number: int, *, has_failed: bool) -> PlannedSave | None:
+def _assign(run: Run, save: FoundSave, *, has_failed: bool) -> PlannedSave | None:
     """`None` if nobody has some node's parts."""
     holders_of = {
         node: [holder for holder, count in save.holders_of(ranks).items() if count == len(ranks)]
@@ -93,10 +86,17 @@ def _assign(run: Run, save: FoundSave, plan_number: int, *, has_failed: bool) ->
         return PlannedSave(save.summary_of(0), save.attempt, present, committer)
     if not all(holders_of.get(node) for node in absent):
         return None
-    # A silent node may be alive, and still writing. So its partner must not stand in for it in the same folder.
-    new_job = records.digest(f"{save.attempt.job}-{plan_number}".encode())[: len(save.attempt.job)]
-    writers = present | {node: holders_of[node][0] for node in absent}
-    return PlannedSave(save.summary_of(0), save.attempt._replace(job=new_job), writers, committer)
+    writers = present | {node: min(holders_of[node]) for node in absent}
+    return PlannedSave(save.summary_of(0), _new_name(save.attempt, writers), writers, committer)
+
+
+def _new_name(attempt: Attempt, writers: Mapping[int, int]) -> Attempt:
+    """A silent node may be alive, and still writing. So its partner must not stand in for it in the same folder.
+
+    Plans with the same writers give the same name, and a later round goes on with what an earlier one has written.
+    """
+    job = records.digest(f"{attempt} {sorted(writers.items())}".encode())[: len(attempt.job)]
+    return attempt._replace(job=job)
 
 
 def may_be_rescued(run: Run, save: FoundSave) -> bool:
@@ -104,7 +104,10 @@ def may_be_rescued(run: Run, save: FoundSave) -> bool:
     if not any(tier == MEMORY for part in save.parts.values() for _, tier in part.copies):
         return False
     job = save.attempt.job
-    offers = read_offers(run, job, nodes_with_offers(run.marks(job)))
+    offers: dict[int, Offer] = {}
+    with suppress(NotFoundError):  # The rescue has ended, and its marks are being removed.
+        for round_number, offering in sorted(RescueMarks(run.marks(job)).offers.items()):
+            offers |= read_offers(run, job, round_number, offering)
     views = [save, *(offered for offered in _offered_saves(offers) if offered.attempt == save.attempt)]
     nodes = set(published_manifests(run, str(save.attempt))).union(*(view.ranks_by_node() for view in views))
     return len(nodes) == save.summary.nodes and any(0 in view.parts for view in views)

@@ -107,16 +107,20 @@ class HeldPart:
         self._sealing = threading.Lock()
 
     @classmethod
-    def replica(cls, summary: PartSummary, record: bytes, buffer: MappedBuffer, timeout: float) -> "HeldPart":
-        """A part that another node has sealed. Raises `CorruptError` if it was damaged on its way."""
+    def replica(cls, summary: PartSummary, record: bytes, buffer: MappedBuffer) -> "HeldPart":
+        """A part that another node has sealed. Raises `CorruptError` if its record was damaged on its way."""
         copy = MemoryCopy(summary, record, buffer.memory)
         part = cls(summary, copy.record(), ArrivingStream(buffer, ready=None))
         part.encoded_record = record
-        if _scan(part.data, [], timeout).crcs != part.record.crcs:
+        return part
+
+    def check(self, timeout: float) -> None:
+        """Raise `CorruptError` if a replica's stream was damaged on its way."""
+        summary = self.summary
+        if _scan(self.data, [], timeout).crcs != self.record.crcs:
             raise CorruptError(
                 f"Rank {summary.rank}'s part of step {summary.attempt.step} was damaged on its way to its partner."
             )
-        return part
 
     @property
     def data(self) -> memoryview:
@@ -149,23 +153,35 @@ class NodeSave:
     """By rank."""
     manifest: Published | None = None
     """The node's, once it has been written."""
-    has_failed: bool = False
-    """Whether its write has failed on some node. Its folder may be swept, so it can only get a new name."""
+    _why_stopped: str | None = None
     _writing: threading.Lock = field(default_factory=threading.Lock)
+
+    def begin_write(self) -> None:
+        """From now until `end_write`, `await_write` waits."""
+        self._writing.acquire()
 
     def write(self, run: Run, node: int) -> Published:
         """Write the node's files and its manifest."""
-        with self._writing:
-            parts = [(part.record.write_plan, part.stream) for _, part in sorted(dict(self.parts).items())]
-            sections = write_sections(run, str(self.attempt), parts)
-            self.manifest = publish_node(run, str(self.attempt), node, sections)
-            return self.manifest
+        parts = [(part.record.write_plan, part.stream) for _, part in sorted(dict(self.parts).items())]
+        self._raise_if_stopped()  # A part may be missing.
+        sections = write_sections(run, str(self.attempt), parts)
+        self._raise_if_stopped()  # A buffer may have been overwritten while its last bytes were on their way.
+        self.manifest = publish_node(run, str(self.attempt), node, sections)
+        return self.manifest
 
-    def await_write(self) -> Published | None:
-        """Wait for a write that is under way. Gives the manifest, if the node has published one."""
+    def end_write(self) -> None:
+        self._writing.release()
+
+    def await_write(self) -> None:
+        """Wait for a write that is under way."""
         with self._writing:
-            return self.manifest
+            pass
 
     def stop_writing(self, reason: str) -> None:
+        self._why_stopped = reason
         for part in list(self.parts.values()):
             part.stream.cut_off(reason)
+
+    def _raise_if_stopped(self) -> None:
+        if self._why_stopped:
+            raise CoordinationError(self._why_stopped)

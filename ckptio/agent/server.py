@@ -111,12 +111,18 @@ class Agent:
                     self._write(save)
             except Exception as error:
                 self._fail(number, errors.describe(error), stays=True)  # The ranks say whether it may stay.
+            finally:
+                save.end_write()
 
     def _next_to_write(self) -> NodeSave | None:
         """Wait for a queued save. `None` once the ranks have gone: the rescue writes the rest."""
         with self._changed:
             self._changed.wait_for(lambda: self._write_queue or self._all_ranks_left())
-            return None if self._all_ranks_left() else self._write_queue.popleft()
+            if self._all_ranks_left():
+                return None
+            save = self._write_queue.popleft()
+            save.begin_write()  # Under the lock, or a rescue could begin to write the same files.
+            return save
 
     def _write(self, save: NodeSave) -> None:
         assert self._run is not None
@@ -285,18 +291,17 @@ class Agent:
         """End a save's write, and tell the ranks why. Unless it `stays` as a snapshot, no rescue commits it."""
         with self._changed:
             self._write_queue = deque(save for save in self._write_queue if save.attempt.number != number)
-        save = self._shelf.save(number)
-        if save:
-            save.has_failed = True
+            if self._ranks:
+                self._shelf.note_failure(number)
         self._tell_ranks(protocol.Written(number, manifest=None, error=error))
-        if save:
+        if save := self._shelf.save(number):
             save.stop_writing(error[1])
         if not stays:
             self._shelf.forget([number])
 
     def _report_progress(self, *, is_storage: bool) -> None:
         if is_storage:
-            self._orphan.note_progress()  # The write that is under way at a crash goes on.
+            self._orphan.note_write_progress()
         now = time.monotonic()
         if now - self._reported_at[is_storage] > _SECONDS_BETWEEN_REPORTS:
             self._reported_at[is_storage] = now

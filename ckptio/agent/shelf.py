@@ -28,6 +28,7 @@ class Shelf:
         self._parts: dict[_Slot, HeldPart] = {}
         self._saves: dict[int, NodeSave] = {}
         """Those that a rank of this node has a part of, by number."""
+        self._failed: set[int] = set()
 
     @property
     def memory(self) -> int:
@@ -84,6 +85,26 @@ class Shelf:
         with self._lock:
             self._parts[_Slot(part.summary.rank, slot)] = part
 
+    def holds(self, part: HeldPart) -> bool:
+        """False once it is forgotten. Its buffer may have been overwritten since."""
+        with self._lock:
+            return part in self._parts.values()
+
+    def note_failure(self, number: int) -> None:
+        """The ranks have heard that a save's write has failed, so they may sweep its folder."""
+        with self._lock:
+            self._failed = {*self._failed.intersection(self._saves), number}
+
+    def may_have_failed(self, number: int) -> bool:
+        """Of a save that is only on the disk, nothing is known."""
+        with self._lock:
+            return number in self._failed or number not in self._saves
+
+    def discard(self, part: HeldPart) -> None:
+        """Forget a replica, unless another part has taken its buffer."""
+        with self._lock:
+            self._parts = {slot: other for slot, other in self._parts.items() if other is not part}
+
     def vacate(self, rank: int, slot: int, *, gone: bool) -> None:
         """Forget the part in a buffer, and with `gone` the buffer too."""
         with self._lock:
@@ -111,8 +132,3 @@ class Shelf:
                 part = self._parts.get(slot)
                 if not (part and part.summary.attempt.number in numbers):
                     self.vacate(*slot, gone=True)
-
-    def numbers(self) -> set[int]:
-        """Those of the saves that it has any part of."""
-        with self._lock:
-            return {part.summary.attempt.number for part in self._parts.values()}

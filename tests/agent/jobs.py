@@ -5,11 +5,13 @@ import struct
 import time
 from math import nan
 
+from hypothesis import HealthCheck, settings
+
 from ckptio.agent import protocol
 from ckptio.agent.buffers import memory_file
 from ckptio.format import records
 from ckptio.format.names import Attempt
-from ckptio.store.commit import Lineage, PendingCommit
+from ckptio.store.commit import Lineage, PendingCommit, saved_as
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.read.reader import CheckpointReader
 from ckptio.store.read.verify import Verifier
@@ -18,10 +20,19 @@ from ckptio.store.write.divergence import FloatSpan
 from ckptio.store.write.placement import Share, pieces_of
 from ckptio.store.write.sections import WritePlan
 from ckptio.store.writers import packed
+from ckptio.tiers.parts import PartRecord, PartSummary
 
 JOB = "0123456789ab"
 SIZE = 4
 """The bytes of each rank: one float of the only tensor."""
+
+seeded = settings(
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
 
 
 def attempt(number):
@@ -39,7 +50,8 @@ def buffer_with(content):
 
 
 class Job:
-    def __init__(self, folder, nodes, ranks_per_node=1):
+    def __init__(self, folder, nodes, ranks_per_node=1, local_dir=None):
+        self.local_dir = local_dir
         self.folder, self.run = folder, Run(folder)
         self.nodes = [list(range(n * ranks_per_node, (n + 1) * ranks_per_node)) for n in range(nodes)]
         self.world_size = nodes * ranks_per_node
@@ -58,7 +70,14 @@ class Job:
             node=node,
             nodes=len(self.nodes),
             ranks=self.nodes[node],
+            local_dir=self.local_dir and os.fsencode(self.disk_of(node)),
         )
+
+    def disk_of(self, node):
+        return str(self.local_dir / f"node-{node}")
+
+    def node_of(self, rank):
+        return rank // len(self.nodes[0])
 
     def write_plan(self, rank):
         share = Share(rank, SIZE, pieces_of([(0, self._shards[rank][1], 0)]), self._table)
@@ -77,10 +96,19 @@ class Job:
 
     def handover(self, rank, number, durable, ready=None):
         """Saves take turns in two buffers."""
-        pending = self.pending_commit(number) if rank == 0 else None
-        return protocol.Handover(
-            attempt(number), number % 2, SIZE, durable, self.write_plan(rank), pending, Lineage(), ready
+        summary = PartSummary(
+            attempt=attempt(number),
+            rank=rank,
+            node=self.node_of(rank),
+            node_size=len(self.nodes[0]),
+            nodes=len(self.nodes),
+            world_size=self.world_size,
+            size=SIZE,
+            durable=durable,
+            lineage=Lineage(),
         )
+        record = PartRecord(self.write_plan(rank), self.pending_commit(number) if rank == 0 else None)
+        return protocol.Handover(summary, record, number % 2, SIZE, ready)
 
     def commits(self):
         return list(self.run.commits(self.run.sequences()).values())
@@ -90,7 +118,7 @@ class Job:
         numbers = []
         for commit in self.commits():
             checkpoint, number = Checkpoint(self.run, commit), commit.step // 10
-            assert commit.attempt == str(attempt(number)) and not Verifier().check(checkpoint)
+            assert saved_as(commit) == attempt(number) and not Verifier().check(checkpoint)
             stored = [memoryview(bytearray(SIZE)) for _ in range(self.world_size)]
             CheckpointReader(checkpoint).read([(rank, 0, room) for rank, room in enumerate(stored)])
             wrong = {bytes(room) for rank, room in enumerate(stored) if room != data(number, rank)}
