@@ -218,7 +218,7 @@ class Pace:
 
 
 def measure_pace(cluster, make_saver, kind, count):
-    """Run a job for `count` reports of a kind, `Saved` or `Stepped`, after two that warm it up."""
+    """Run a job for `count` reports of a kind, `Saved` or `Stepped`, after three, which touch all its buffers."""
 
     def wait_for_more(step, reports):
         for _ in range(reports):
@@ -226,7 +226,7 @@ def measure_pace(cluster, make_saver, kind, count):
         return cluster.wait_for_step(step), cluster.cpu_seconds()
 
     cluster.start(make_saver)
-    first, cpu_at_first = wait_for_more(0, reports=2)
+    first, cpu_at_first = wait_for_more(0, reports=3)
     last, cpu_at_last = wait_for_more(first.step, reports=count)
     cluster.kill_everything()
 
