@@ -8,7 +8,6 @@ copies of a snapshot cost training, and `outage` what it costs that S3 is away.
 import argparse
 import time
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 from benchmarks.measure import Results, evict
@@ -186,15 +185,13 @@ def outage(training, kind, seconds):
         back_at = time.monotonic()
         commit = cluster.wait_for(Saved, lambda report: report.is_committed and report.ended_at > back_at)
         last = cluster.wait_for(Stepped, lambda report: report.ended_at > commit.ended_at)
-        ends = [
-            report.ended_at for report in cluster.reported(Stepped) if first.step <= report.step <= last.step
-        ]
+    steps = [report for report in cluster.reported(Stepped) if first.step < report.step <= last.step]
 
     usual_step = (first.ended_at - warm.ended_at) / (first.step - warm.step)
-    lost = last.ended_at - first.ended_at - (last.step - first.step) * usual_step
-    longest_step = max(later - earlier for earlier, later in pairwise(ends))
+    lost = last.ended_at - first.ended_at - len(steps) * usual_step
+    blocked = [step.blocked for step in steps]
     print(f"\n{training}: S3 is away for {seconds:g} s ({kind})")
-    print(f"  The longest step took {longest_step:.1f} s.")
+    print(f"  Training was blocked for {sum(blocked):.1f} s, and at most for {max(blocked):.1f} s at a time.")
     print(f"  The next commit came {commit.ended_at - back_at:.1f} s after the outage.")
     verdict = "met" if lost <= OUTAGE_TARGET else "MISSED"
     print(f"  => {lost:.1f} s of training lost; the target of {OUTAGE_TARGET} s is {verdict}", flush=True)
