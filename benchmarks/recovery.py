@@ -24,7 +24,8 @@ RESTART_TARGET = 4
 OUTAGE_TARGET = 10
 """The most seconds that an outage of 35 s should cost."""
 SNAPSHOT_INTERVAL = 4
-SAVE_INTERVAL = 16
+SAVE_INTERVAL = 32
+"""Long enough for a save to end before the next is due, or the usual pace would include waits."""
 
 
 class Fault(NamedTuple):
