@@ -17,9 +17,12 @@ import torch.distributed as dist
 
 import ckptio
 from ckptio.agent import admin, protocol
+from ckptio.store.read.checkpoint import Checkpoint
+from ckptio.store.read.verify import Verifier
+from ckptio.store.run import Run
 from harness.ranks import Died, Job, outcomes, run
 from tests.support.gates import gated
-from tests.support.training import assert_same, die, eventually, own_agent, rank, steps
+from tests.support.training import assert_same, build, die, eventually, gather, own_agent, rank, steps, train
 
 KILLED = Died(-9)
 
@@ -37,7 +40,7 @@ def _crash(url, saves, hold=False, behind=False, error=None):
             (url.parent / "hold").touch()
         for step, durable in saves.items():
             if behind and rank() == 1 and step == max(saves):
-                checkpointer._job.write_path._hand_over = lambda *_, **__: None
+                checkpointer._job.write_path._writes.hand_over = lambda *_, **__: None
             state["w"].copy_(_value(step))
             checkpointer.save(step, durable=durable)
         if dist.is_initialized():
@@ -83,10 +86,10 @@ def test_a_snapshot_that_one_rank_lacks_is_passed_over(url, nodes):
 def _first_node_lags(url):
     """It never gets the durable save, and its agent stands still until the test lets it go on."""
     state = {"w": _value(1)}
-    with ckptio.Checkpointer(url, state) as checkpointer:
+    with ckptio.Checkpointer(url, state, replicas=0) as checkpointer:
         checkpointer.save(1, durable=False)
         if rank() == 0:
-            checkpointer._job.write_path._hand_over = lambda *_, **__: None
+            checkpointer._job.write_path._writes.hand_over = lambda *_, **__: None
         state["w"].copy_(_value(2))
         checkpointer.save(2)
         if rank() == 0:
@@ -99,7 +102,7 @@ def _first_node_lags(url):
 def test_nodes_settle_on_the_same_snapshot_whichever_makes_its_offer_first(url):
     assert outcomes(2, _first_node_lags, url, nodes=2) == [KILLED] * 2
     try:
-        eventually(lambda: any(url.glob("jobs/*/offer-1-*")) and any(url.glob("step-00000002-*/node-*")))
+        eventually(lambda: any(url.glob("jobs/*/offer-0-1")) and any(url.glob("step-00000002-*/node-*")))
         time.sleep(0.2)  # For the other node to go as far as it will alone.
     finally:
         psutil.Process(int((url.parent / "agent").read_text())).resume()
@@ -107,11 +110,12 @@ def test_nodes_settle_on_the_same_snapshot_whichever_makes_its_offer_first(url):
     assert run(2, _restart, url, nodes=2) == [(1, "memory")] * 2
 
 
-def test_a_node_that_cannot_write_its_snapshot_is_not_waited_for(url):
+def test_a_restart_commits_the_snapshot_that_an_agent_could_not_write(url):
     (url.parent / "fail").write_text("-2/rank-00001")
     assert outcomes(2, _crash, url, {1: True, 2: False}, hold=True, nodes=2) == [KILLED] * 2
     (url.parent / "hold").unlink()
-    assert run(2, _restart, url, nodes=2, timeout=60) == [(1, "memory")] * 2
+    assert run(2, _restart, url, nodes=2, timeout=60) == [(2, "memory")] * 2
+    assert steps(url) == [1, 2]
 
 
 def test_a_save_in_flight_is_finished_with_no_restart_at_all(url):
@@ -122,23 +126,34 @@ def test_a_save_in_flight_is_finished_with_no_restart_at_all(url):
     assert ckptio.load(url, step=1)["w"][1].eq(1.1).all()
 
 
-def _restart_once_released(url):
-    if rank() == 0:
-        threading.Timer(7, (url.parent / "hold").unlink).start()  # Longer than a silent node is waited for.
-    return _restart(url)
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_restart_does_not_wait_for_a_write_that_hangs(url, nodes):
+    outcomes(nodes, _crash, url, {1: True}, hold=True, nodes=nodes)
+    assert run(nodes, _restart, url, nodes=nodes) == [(1, "memory")] * nodes
+    (commit,) = _commits(url)
+    assert commit.step == 1 and commit.origin
+    _all_gone(url)
 
 
-def test_a_quick_restart_waits_for_a_node_that_is_still_writing(url):
-    (url.parent / "only").write_text("rank-00001")
-    outcomes(2, _crash, url, {1: True}, hold=True, nodes=2)
-    assert run(2, _restart_once_released, url, nodes=2) == [(1, "memory")] * 2
+def _commits(url):
+    stored = Run(url)
+    commits = list(stored.commits(stored.sequences()).values())
+    assert not any(Verifier().check(Checkpoint(stored, commit)) for commit in commits)
+    return commits
 
 
-def test_a_rescue_that_outlasts_the_wait_is_an_error_and_no_fresh_start(url):
-    outcomes(1, _crash, url, {1: True}, hold=True)
-    with pytest.raises(ckptio.CoordinationError, match="still committing"):
-        ckptio.Checkpointer(url, {}, timeout=1)
+def _restart_and_die(url):
+    with ckptio.Checkpointer(gated(url), {"w": _value(0)}) as checkpointer:
+        assert checkpointer.resume() == 1
+        die()
+
+
+def test_the_rescue_goes_on_if_the_restart_dies_before_it_has_committed(url):
+    outcomes(1, _crash, url, {1: False}, hold=True)
+    assert outcomes(1, _restart_and_die, url) == [KILLED]
+    assert steps(url) == []
     (url.parent / "hold").unlink()
+    eventually(lambda: steps(url) == [1])
     assert run(1, _restart, url) == [(1, "memory")]
 
 
@@ -203,7 +218,7 @@ def test_a_new_run_in_a_deleted_folder_gets_nothing_from_the_old_ones_memory(url
 
 def _goes_on_in_a_deleted_folder(url, resumes):
     with ckptio.Checkpointer(url, {"w": _value(5)}) as checkpointer:
-        assert not checkpointer._job.write_path._agent.problem()  # The agent has seen the folder.
+        assert not checkpointer._job.write_path.agent_problem()  # The agent has seen the folder.
         shutil.rmtree(url)
         if resumes:
             checkpointer.resume()
@@ -233,19 +248,95 @@ def test_an_agent_that_is_still_starting_outlives_a_schedulers_signal(url):
 
 def _node_lost(url):
     state = {"w": _value(1)}
-    with ckptio.Checkpointer(url, state) as checkpointer:
+    with ckptio.Checkpointer(url, state, replicas=0) as checkpointer:
         checkpointer.save(1).result()
         state["w"].copy_(_value(2))
-        checkpointer.save(2, durable=False)
+        checkpointer.save(2, durable=False).result()
+        dist.barrier()
         if rank() == 1:
             own_agent().kill()
         dist.barrier()
         die()
 
 
-def test_without_one_nodes_agent_all_ranks_agree_on_the_stored_step(url):
+def test_without_one_nodes_agent_and_replicas_all_ranks_agree_on_the_stored_step(url):
     outcomes(2, _node_lost, url, nodes=2)
     assert run(2, _restart, url, nodes=2) == [(1, "memory and storage")] * 2
+
+
+def _crash_once_acknowledged(url):
+    with ckptio.Checkpointer(gated(url), {"w": _value(1)}) as checkpointer:
+        (url.parent / "hold").touch()
+        checkpointer.save(1, durable=False).result()
+        (url.parent / f"agent-{rank()}").write_text(str(own_agent().pid))
+        dist.barrier()
+        die()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_snapshot_is_resumed_from_its_replica_if_an_agent_is_killed_in_mid_rescue(url, victim):
+    """The other agent's write hangs for good, so a restart that waited for it would never end."""
+    hosts = ["first", "second"]
+    assert outcomes(2, _crash_once_acknowledged, url, nodes=2, hosts=hosts) == [KILLED] * 2
+    eventually((url.parent / "writing").exists)
+    psutil.Process(int((url.parent / f"agent-{victim}").read_text())).kill()
+    for step, source in run(2, _restart, url, nodes=2, hosts=hosts):
+        assert step == 1 and "storage" not in source
+    assert [commit.step for commit in _commits(url)] == [1]
+
+
+def _trains_and_loses_a_node(url, lost, options):
+    state = build("fsdp2")
+    with ckptio.Checkpointer(url, state, **options) as checkpointer:
+        for step in (1, 2):
+            train(state, [step])
+            checkpointer.save(step, durable=step == 1).result()
+        torch.save(gather(state), url.parent / f"expected-{rank()}")
+        dist.barrier()
+        if rank() == 2 * lost:
+            own_agent().kill()
+        dist.barrier()
+        die()
+
+
+def _resumes_from_storage(url):
+    state = build("plain")
+    with ckptio.Checkpointer(url, state, background=False) as checkpointer:
+        assert (checkpointer.resume(), checkpointer.resumed.source) == (2, "storage")
+    assert_same(gather(state), torch.load(url.parent / "expected-0"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lost", "options"),
+    [(0, {}), (1, {"compression": "zstd"}), (1, {"incremental": True}), (0, {"format": "zarr"})],
+    ids=str,
+)
+def test_a_partner_commits_a_lost_nodes_snapshot_with_no_restart_at_all(url, lost, options):
+    assert outcomes(4, _trains_and_loses_a_node, url, lost, options, nodes=2) == [KILLED] * 4
+    (address,) = protocol.addresses(str(url))
+    assert admin.await_rescue(address, 60, 120).problem is None
+    first, second = _commits(url)
+    assert second.rescued and second.origin and not first.origin
+    admin.dismiss(address)
+    _all_gone(url)
+    run(1, _resumes_from_storage, url)
+
+
+def _bound_to_one_core(url, cores):
+    os.sched_setaffinity(0, [cores[rank()]])
+    with ckptio.Checkpointer(url, {"w": _value(1)}) as checkpointer:
+        checkpointer.save(1).result()
+        if rank() == 0:
+            for thread in own_agent().threads():
+                with suppress(ProcessLookupError):
+                    assert os.sched_getaffinity(thread.id) == set(cores)
+        dist.barrier()
+
+
+def test_the_agent_runs_on_the_cores_of_all_its_ranks(url):
+    cores = sorted(os.sched_getaffinity(0))
+    run(2, _bound_to_one_core, url, [cores[0], cores[-1]])
 
 
 def _keep_living(url, until):
@@ -293,7 +384,7 @@ def _peer_dies(url):
     with ckptio.Checkpointer(url, {"w": _value(1)}) as checkpointer:
         checkpointer.save(1).result()
         if rank() == 1:
-            checkpointer._job.write_path._hand_over = lambda *_, **__: die()
+            checkpointer._job.write_path._writes.hand_over = lambda *_, **__: die()
         checkpointer.save(2)
 
 
