@@ -10,6 +10,7 @@ from ckptio.backends.posix import PosixBackend
 from harness import ranks
 from harness.proxy import Proxy, error
 from tests.cli.runs import files, steps
+from tests.support.gates import gated
 from tests.support.parts_on_disk import NEW, OLD, dead_job, open_folder, part
 from tests.support.training import eventually
 
@@ -154,3 +155,17 @@ def test_a_dead_jobs_agent_commits_and_is_freed_and_a_living_one_stays(cli, tmp_
     finally:
         for address in addresses(dead):
             admin.dismiss(address)
+
+
+def snapshot_and_die_on_a_full_disk(url):
+    (url.parent / "fail").write_text("rank")
+    snapshot_and_die(gated(url))
+
+
+def test_an_agent_whose_rescue_has_failed_is_left_to_try_again(cli, url, monkeypatch):
+    monkeypatch.setattr("ckptio.cli.doctor._EXIT_WAIT", 0)
+    assert ranks.outcomes(1, snapshot_and_die_on_a_full_disk, url) == [ranks.Died(-signal.SIGKILL)]
+    (agent,) = cli("doctor", url, "--size", 0, "--json").json["agents"]
+    assert agent["status"] == "rescuing" and "No space left" in agent["problem"]
+    (url.parent / "fail").unlink()
+    eventually(lambda: steps(url) == [7])
