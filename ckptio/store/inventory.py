@@ -110,8 +110,19 @@ class Inventory:
         attempts = (names.parse_attempt(commit.attempt) for commit in self.commits.values())
         return {attempt.job: attempt.number for attempt in attempts if attempt}
 
+    @cached_property
+    def _last_origins(self) -> dict[str, int]:
+        """For each dead job, the number of its last save that was committed under a new name."""
+        origins = (names.parse_attempt(commit.origin) for commit in self.commits.values())
+        return {origin.job: origin.number for origin in origins if origin}
+
     def is_overtaken(self, attempt: Attempt) -> bool:
-        """Whether the attempt's job has committed a later save. A job commits in order, so it never comes back."""
+        """Whether a later save of the attempt's job is committed, or this one under a new name.
+
+        A job's saves are committed in order, and each once. So nobody comes back to it.
+        """
+        if attempt.job in self._last_origins and attempt.number <= self._last_origins[attempt.job]:
+            return True
         return attempt.number < self._last_numbers.get(attempt.job, 0)
 
     def is_present(self, commit: Commit) -> bool:

@@ -513,6 +513,16 @@ def test_gc_at_any_moment_leaves_a_rescue_alone(crash, lost, seed):
     assert job.committed() == [1, 2] and len(job.writes) == 6
 
 
+def test_gc_frees_what_was_written_under_the_old_name_once_a_partner_has_stood_in(crash):
+    job = crash(2)
+    job.hold(0, 1, durable=True, written=True, replica=True)
+    job.hold(1, 1, durable=True, replica=True)
+    assert not plan_cleanup(job.run, Policy()).sweeps
+    assert not job.rescue(job.all_but(1))
+    apply_cleanup(job.run, plan_cleanup(job.run, Policy()))
+    assert job.committed() == [1] and not (job.folder / str(attempt(1))).exists()
+
+
 @pytest.mark.parametrize("nodes", [1, 3])
 def test_a_save_that_the_ranks_had_committed_is_not_committed_twice(crash, nodes):
     job = crash(nodes)
