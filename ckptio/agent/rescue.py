@@ -115,7 +115,7 @@ class Rescue:
                 self._round = max(self._round + 1, self._read_marks().latest_round)
         except CheckpointError:
             with suppress(CheckpointError), giving_up_after(_SILENCE):
-                self._read_marks()  # The cause may be that node 0 has finished, and is removing them.
+                self._read_marks()  # The cause may be that another node has finished, and is removing them.
             raise
 
     def _play_round(self, round_number: int) -> bool:
@@ -147,9 +147,9 @@ class Rescue:
         """Only at the end. While the job's mark is there, a restart may take a save from a silent node's disk."""
         self._busy_mark.await_renewal()
         self._release_new_names(up_to=float("inf"))
-        job = self._setup.job
-        if self._setup.node == 0 or not self._run.shows_job(job):  # This node's last may have come too late.
-            self._run.unmark(job)
+        self._run.unmark(
+            self._setup.job
+        )  # On every node: another may have left a mark since, or begun a round.
 
     # Agreeing on a plan
 

@@ -334,7 +334,16 @@ def test_agents_that_stall_or_fail_for_a_while_commit_each_save_once(crash, choi
     for number in (1, 2):
         job.hold_everywhere(number, durable[number], replica=replica)
     assert not job.rescue()
-    assert job.committed() == worth_committing({1, 2}, durable)
+    assert job.committed() == worth_committing({1, 2}, durable) and not job.marked_jobs()
+
+
+def test_the_marks_go_when_a_slow_committer_finishes_a_plan_that_node_0_has_given_up(crash):
+    job = crash(2)
+    job.hold_everywhere(1, durable=False, replica=True)
+    job.shelves[0] = Shelf(job.nodes[0])  # Its agent was replaced, so node 1 commits.
+    job.faults[1] = on("create", names.COMMITS, lambda: job.clock.sleep(10))
+    assert not job.rescue()
+    assert job.committed() == [1] and not job.marked_jobs()
 
 
 @pytest.mark.parametrize("request_", ["plan-0", "index.json", "commits/"])
