@@ -32,7 +32,7 @@ class Cluster:
         self.faults = Counter()
         self.sizes = {f"host{number}": size for number, size in enumerate(sizes)}
         """For the host of each node, in their order, how many ranks it has."""
-        self.spare_hosts = ["spare"]
+        self.spare_hosts = ["spare0", "spare1"]
         """Those that the scheduler has not given to the job. Their agents live on."""
         self.script = None
         self.job = None
@@ -53,7 +53,7 @@ class Cluster:
             "launch",
             job=script.number,
             hosts=hosts,
-            replicas=script.options.get("replicas", min(1, len(self.sizes) - 1)),
+            replicas=min(script.options.get("replicas", 1), len(self.sizes) - 1),
             has_disks=script.has_disks,
             uses_tiers=script.uses_tiers,
             script=repr(script),

@@ -14,6 +14,11 @@ _HEADER_AND_RECORD = (256, 4096)
 """About where these end in a local file."""
 
 
+def wait_a_moment(rng):
+    """From 2 to 500 ms, so that short phases are hit as well as long ones."""
+    time.sleep(0.002 * 250 ** rng.random())
+
+
 # Faults that a job trains through
 
 
@@ -33,7 +38,7 @@ def interrupt_the_storage(cluster, rng):
         trouble = cluster.await_entry("a save that fails or is put off", position, "failed", "put off")
         sign_of_life = "acknowledged" if _acknowledges(cluster.script) else "trained"
         cluster.await_entry("training in the outage", position, sign_of_life, after_step=trouble.step + 2)
-    time.sleep(rng.uniform(0, 0.1))
+    wait_a_moment(rng)
     maybe_await_recovery(cluster, rng, end_outage(cluster))
 
 
@@ -159,7 +164,7 @@ def kill_the_agents_first(cluster, rng):
     cluster.note_fault("the agents killed, then the ranks")
     for host in cluster.hosts:
         cluster.kill_agents(host)
-    time.sleep(rng.uniform(0, 0.05))
+    wait_a_moment(rng)
     return True
 
 
@@ -208,7 +213,7 @@ def _end_the_survivors(cluster, rng):
     def ranks_that_are(event):
         return {entry.rank for entry in cluster.journal.since(cluster.launched, event)}
 
-    time.sleep(rng.uniform(0, 0.1))
+    wait_a_moment(rng)
     if rng.random() < 0.3:
         leaving = ranks_that_are("leaving")
         cluster.await_truth(f"ranks {leaving} to end", lambda: leaving <= ranks_that_are("raised"))
@@ -218,7 +223,7 @@ def _end_the_survivors(cluster, rng):
 
 
 def kill_an_agent_in_its_rescue(cluster, rng):
-    time.sleep(rng.uniform(0, 0.05))
+    wait_a_moment(rng)
     host = rng.choice(cluster.hosts)
     if cluster.agents(host) and _may_lose(cluster, rng, host=host, tier=MEMORY):
         cluster.note_fault("an agent killed in its rescue", host=host)
@@ -226,7 +231,7 @@ def kill_an_agent_in_its_rescue(cluster, rng):
 
 
 def lose_a_node_in_the_rescue(cluster, rng):
-    time.sleep(rng.uniform(0, 0.05))
+    wait_a_moment(rng)
     host = rng.choice(cluster.hosts)
     if _may_lose(cluster, rng, host=host):
         cluster.note_fault("a node lost in the rescue", host=host)
@@ -252,7 +257,28 @@ def replace_a_host(cluster, rng):
     cluster.note_lost_copies(host=old)
 
 
-BETWEEN_JOBS = [kill_an_agent_in_its_rescue, lose_a_node_in_the_rescue, shuffle_the_hosts, replace_a_host]
+def regroup_the_ranks(cluster, rng):
+    """Three ranks go from three nodes to two, or back."""
+    hosts = cluster.hosts
+    if sum(cluster.sizes.values()) != 3:
+        return
+    if len(hosts) == 2:
+        cluster.note_fault("a restart on more nodes")
+        cluster.sizes = dict.fromkeys([*hosts, cluster.spare_hosts.pop(0)], 1)
+    elif _may_lose(cluster, rng, host=hosts[-1]):
+        cluster.note_fault("a restart on fewer nodes")
+        cluster.sizes = {hosts[0]: 2, hosts[1]: 1}
+        cluster.spare_hosts.append(hosts[-1])
+        cluster.note_lost_copies(host=hosts[-1])
+
+
+BETWEEN_JOBS = [
+    kill_an_agent_in_its_rescue,
+    lose_a_node_in_the_rescue,
+    shuffle_the_hosts,
+    replace_a_host,
+    regroup_the_ranks,
+]
 
 
 def await_rescue(cluster):
@@ -278,7 +304,7 @@ def _damage_the_nearest_copies(cluster, rng):
     """
     cluster.promises.catch_up()
     snapshot = cluster.promises.acknowledged
-    if not (snapshot and snapshot.is_sealed):
+    if not (snapshot and snapshot.is_secured):
         return
     rank = rng.randrange(snapshot.world_size)
     copies = [copy for copy in snapshot.copies if copy.rank == rank]

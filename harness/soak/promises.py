@@ -6,7 +6,7 @@ that no fault has touched.
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from harness.soak import BrokenPromise
@@ -31,8 +31,11 @@ class Snapshot:
     world_size: int
     copies: list[Copy]
     """Those that no fault has touched since the step was trained. Each rank's nearest comes first."""
-    is_sealed: bool
-    """Whether it has checksums once it is acknowledged. With a single copy, it gets them only after a crash."""
+    is_secured: bool
+    """Whether it goes beyond its node's memory. If not, it gets its checksums only after a crash, and each rank's
+    future speaks for that rank alone."""
+    told: set[int] = field(default_factory=set)
+    """The ranks whose futures have completed."""
 
     @property
     def is_whole(self):
@@ -97,7 +100,7 @@ class Promises:
                     self._check_state(entry)
                     self._begin(entry.step)
                 case "acknowledged":
-                    self._acknowledge(self._begun[entry.step])
+                    self._acknowledge(self._begun[entry.step], entry.rank)
                 case "committed":
                     self.committed.add(entry.step)
                 case "copies lost":
@@ -111,11 +114,14 @@ class Promises:
     def _begin(self, step):
         launch = self._launch
         if launch.uses_tiers and step not in self._begun:
-            is_sealed = launch.has_disks or launch.replicas > 0
-            self._last_begun = Snapshot(launch.job, step, len(launch.hosts), _copies_of(launch), is_sealed)
+            is_secured = launch.has_disks or launch.replicas > 0
+            self._last_begun = Snapshot(launch.job, step, len(launch.hosts), _copies_of(launch), is_secured)
             self._begun[step] = self._last_begun
 
-    def _acknowledge(self, snapshot):
+    def _acknowledge(self, snapshot, rank):
+        snapshot.told.add(rank)
+        if not snapshot.is_secured and len(snapshot.told) < snapshot.world_size:
+            return
         if not self.acknowledged or snapshot.step > self.acknowledged.step:
             self.acknowledged = snapshot
 

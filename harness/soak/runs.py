@@ -2,7 +2,6 @@
 
 import random
 import shutil
-import time
 from collections import Counter
 
 from harness import nodes
@@ -62,6 +61,7 @@ class _SoakedRun:
         self._frozen_floats = rng.choice([1, 300_000])  # The latter makes a part longer than a block.
         # Commits are checked between jobs, so only a run that keeps all has every one of them checked.
         self._options = {**rng.choice(FORMATS), "keep_last": rng.choice([None, 2])}
+        self._options["storage_options"] = {"latency": rng.choice([0, 0.03])}
         if rng.random() < 0.2:
             self._options["replicas"] = rng.randrange(len(self.cluster.hosts))
         self._checked = set()
@@ -113,27 +113,31 @@ class _SoakedRun:
         if outage and outage.is_total:
             # So the rescue still cannot commit, and the job has to read the tiers.
             cluster.storage.outage = faults.Outage.FULL
+        if outage and rng.random() < 0.3:
+            faults.end_outage(cluster)
         cluster.launch(script)
 
     def _run_up_to_the_crash(self):
         cluster, rng = self.cluster, self._rng
-        if rng.random() < 0.25:
-            event, moment = rng.choice(list(EARLY_MOMENTS.items()))
+        if rng.random() < 0.35:
+            (event,) = rng.choices(list(EARLY_MOMENTS), weights=[1, 1, 3])
+            moment = EARLY_MOMENTS[event]
             cluster.await_entry(f"a rank that is {event}", cluster.launched, event)
             self.tally[f"jobs that crashed {moment}"] += 1
-            if event == "resumed" and rng.random() < 0.3:
+            faults.wait_a_moment(rng)
+            if event == "resumed" and rng.random() < 0.5:
                 faults.begin_outage(cluster, rng, moment)
-            time.sleep(rng.uniform(0, 0.05))
+                faults.wait_a_moment(rng)
             return
         self._await_training()
         if cluster.script.is_impatient:
             faults.pause_a_rank(cluster, rng)
         for fault in rng.sample(faults.IN_TRAINING, rng.choice([0, 1, 2])):
-            time.sleep(rng.uniform(0, 0.1))
+            faults.wait_a_moment(rng)
             fault(cluster, rng)
         if not cluster.storage.outage and rng.random() < 0.5:
             faults.begin_outage(cluster, rng, "through the crash")
-        time.sleep(rng.uniform(0, 0.2))
+        faults.wait_a_moment(rng)
         if raised := cluster.journal.since(cluster.launched, "raised"):
             raise JobEnded(raised[0].error)
 

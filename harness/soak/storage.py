@@ -4,6 +4,7 @@ A real folder can neither stall nor refuse root, so this is a backend around the
 since the agent loads it.
 """
 
+import random
 import sys
 import time
 from contextlib import contextmanager, suppress
@@ -70,10 +71,14 @@ class FlakyStorage:
 
 
 class FlakyBackend(Backend):
+    """With the option `latency`, each request takes up to that many seconds longer, which widens the races."""
+
     def __init__(self, url, options, timeout):
         self.url = url
         self._storage = FlakyStorage(Path(url.removeprefix(SCHEME)).parent)
-        self._inner = open_backend(self._storage.path, options, timeout)
+        self._inner = open_backend(self._storage.path, {}, timeout)
+        self._latency = options.get("latency", 0)
+        self._rng = random.Random()
         self._timeout = timeout
 
     def _meet_outage(self, stores_checkpoint):
@@ -86,6 +91,7 @@ class FlakyBackend(Backend):
     @contextmanager
     def _request(self, stores_checkpoint=False):
         """An outage that begins during a request takes its reply, so the request may fail and yet take effect."""
+        time.sleep(self._rng.uniform(0, self._latency))
         self._meet_outage(stores_checkpoint)
         yield
         self._meet_outage(stores_checkpoint)

@@ -48,7 +48,7 @@ def test_the_soak_knows_when_a_snapshot_is_promised(tmp_path, has_disks, losses,
     values = {"rank": 0, "state": "", "tensors": ""}
     journal.add("launch", job=0, **job)
     journal.add("trained", step=1, **values)
-    journal.add("acknowledged", step=1)
+    journal.add("acknowledged", step=1, rank=0)
     for where in losses:
         journal.add("copies lost", where=where)
     journal.add("launch", job=1, **job)
