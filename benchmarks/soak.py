@@ -13,6 +13,7 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.measure import ROOT, scratch
@@ -46,7 +47,9 @@ def soak_runs(arguments):
     parent.mkdir(exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="soak-", dir=parent))
     faults, outcomes, failures = Counter(), Counter(), 0
-    with ProcessPoolExecutor(arguments.side_by_side, CONTEXT, prepare_process) as pool:
+    with ExitStack() as stack:
+        pool = ProcessPoolExecutor(arguments.side_by_side, CONTEXT, prepare_process)
+        stack.callback(pool.shutdown, cancel_futures=True)  # After a Ctrl-C.
         runs = []
         for seed, first in enumerate(range(0, arguments.faults, FAULTS_PER_RUN), arguments.seed):
             count = min(FAULTS_PER_RUN, arguments.faults - first)

@@ -83,6 +83,8 @@ class Promises:
         self._resumed = None
         self._begun = {}
         """By step, what a save of it would consist of."""
+        self._unfinished = set()
+        """The rank and step of each save whose future has yet to end."""
         self._last_begun = None
         """Of the last job that has trained. That save may have been acknowledged just before the ranks died."""
 
@@ -93,18 +95,23 @@ class Promises:
             match entry.event:
                 case "launch":
                     self._launch, self._resumed, self._begun = entry, None, {}
+                    self._unfinished = set()
                     self._has_lost_copies = False
                 case "resumed":
                     self._check_resume(entry)
                 case "trained":
                     self._check_state(entry)
                     self._begin(entry.step)
+                case "saving":
+                    self._unfinished.add((entry.rank, entry.step))
                 case "acknowledged":
                     self._acknowledge(self._begun[entry.step], entry.rank)
                 case "committed":
                     self.committed.add(entry.step)
                 case "copies lost":
                     self._lose(entry.where)
+            if entry.event in ("acknowledged", "committed", "failed"):
+                self._unfinished.discard((entry.rank, entry.step))
 
     @property
     def snapshot_is_promised(self):
@@ -113,6 +120,12 @@ class Promises:
 
     def _begin(self, step):
         launch = self._launch
+        if not launch.replicas:
+            # Such a job has two buffers. While one is busy, the next save takes that of the newest snapshot.
+            busy = {earlier for _, earlier in self._unfinished if earlier < step}
+            for snapshot in self._begun.values():
+                if snapshot.step < step and busy - {snapshot.step}:
+                    snapshot.copies = snapshot.without(tier=MEMORY).copies
         if launch.uses_tiers and step not in self._begun:
             is_secured = launch.has_disks or launch.replicas > 0
             self._last_begun = Snapshot(launch.job, step, len(launch.hosts), _copies_of(launch), is_secured)

@@ -188,6 +188,7 @@ def _resume_and_train(script, training, note):
             note("trained", step=step, **training.fingerprints())
             try:
                 if future := checkpointer.maybe_save(step):
+                    note("saving", step=step)
                     future.add_done_callback(partial(_note_outcome, note, step))
             except ckptio.CoordinationError as error:
                 if not script.is_impatient:
