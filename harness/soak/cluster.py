@@ -90,12 +90,15 @@ class Cluster:
         nodes.lose_node(self.storage.url, host, self.job, self.disk(host))
         self.note_lost_copies(host=host)
 
+    def raise_if_ended(self):
+        if raised := self.journal.since(self.launched, "raised"):
+            raise JobEnded(raised[0].error)
+
     def await_entry(self, what, position, *events, after_step=-1):
         """Wait while the job trains, for an entry from `position` on. Returns the first that has come."""
 
         def entry():
-            if raised := self.journal.since(self.launched, "raised"):
-                raise JobEnded(raised[0].error)
+            self.raise_if_ended()
             for entry in self.journal.since(position):
                 if entry.event in events and getattr(entry, "step", 0) > after_step:
                     return entry

@@ -8,6 +8,7 @@ from harness import nodes
 from harness.soak import BrokenPromise, faults
 from harness.soak.cluster import Cluster, JobEnded
 from harness.soak.inspection import check_commit, commits_in, left_behind
+from harness.soak.storage import Outage
 from harness.soak.training import Script
 
 LAYOUTS = [[1], [2], [1, 1], [1, 1], [1, 1], [1, 2], [1, 2], [1, 1, 1], [1, 1, 1], [1, 1, 1]]
@@ -35,11 +36,14 @@ def soak_run(folder, seed, count):
     file `journal` tells what happened.
     """
     folder.mkdir()
-    run = _SoakedRun(folder.resolve(), random.Random(seed))
+    rng = random.Random(seed)
+    run = _SoakedRun(folder.resolve(), rng)
     cluster = run.cluster
     try:
         while cluster.faults.total() < count:
             run.start_and_crash()
+            if rng.random() < 0.1:
+                run.end_well(steps=0)
         run.finish()
     except Exception as failure:
         cluster.journal.add("failure", error=repr(failure))
@@ -72,7 +76,10 @@ class _SoakedRun:
         cluster, rng = self.cluster, self._rng
         self._launch(self._choose_options())
         try:
-            self._run_up_to_the_crash()
+            if rng.random() < 0.35:
+                self._run_to_an_early_moment()
+            else:
+                self._train_through_faults()
         except JobEnded as error:
             # On a busy machine, an impatient job may miss its timeout before it has resumed.
             if not cluster.script.is_impatient or self._all_have_resumed():
@@ -112,24 +119,28 @@ class _SoakedRun:
         outage = cluster.storage.outage
         if outage and outage.is_total:
             # So the rescue still cannot commit, and the job has to read the tiers.
-            cluster.storage.outage = faults.Outage.FULL
-        if outage and rng.random() < 0.3:
+            cluster.storage.outage = Outage.FULL
+        # A job that blocks commits the resumed step before it trains, so it would wait.
+        must_end = script.blocks and outage is Outage.CLOGGED
+        if outage and (must_end or rng.random() < 0.3):
             faults.end_outage(cluster)
         cluster.launch(script)
 
-    def _run_up_to_the_crash(self):
+    def _run_to_an_early_moment(self):
         cluster, rng = self.cluster, self._rng
-        if rng.random() < 0.35:
-            (event,) = rng.choices(list(EARLY_MOMENTS), weights=[1, 1, 3])
-            moment = EARLY_MOMENTS[event]
-            cluster.await_entry(f"a rank that is {event}", cluster.launched, event)
-            self.tally[f"jobs that crashed {moment}"] += 1
+        (event,) = rng.choices(list(EARLY_MOMENTS), weights=[1, 1, 3])
+        moment = EARLY_MOMENTS[event]
+        cluster.await_entry(f"a rank that is {event}", cluster.launched, event)
+        self.tally[f"jobs that crashed {moment}"] += 1
+        faults.wait_a_moment(rng)
+        cluster.raise_if_ended()
+        if event == "resumed" and rng.random() < 0.5:
+            faults.begin_outage(cluster, rng, moment)
             faults.wait_a_moment(rng)
-            if event == "resumed" and rng.random() < 0.5:
-                faults.begin_outage(cluster, rng, moment)
-                faults.wait_a_moment(rng)
-            return
-        self._await_training()
+
+    def _train_through_faults(self):
+        cluster, rng = self.cluster, self._rng
+        self._await_first_save()
         if cluster.script.is_impatient:
             faults.pause_a_rank(cluster, rng)
         for fault in rng.sample(faults.IN_TRAINING, rng.choice([0, 1, 2])):
@@ -138,41 +149,35 @@ class _SoakedRun:
         if not cluster.storage.outage and rng.random() < 0.5:
             faults.begin_outage(cluster, rng, "through the crash")
         faults.wait_a_moment(rng)
-        if raised := cluster.journal.since(cluster.launched, "raised"):
-            raise JobEnded(raised[0].error)
+        cluster.raise_if_ended()
 
-    def _await_training(self):
-        """Wait for the job's first save, and mostly end an outage that has lasted through the restart."""
-        cluster = self.cluster
-        cluster.await_entry(
-            "a first save", cluster.launched, "acknowledged", "committed", "failed", "put off"
-        )
-        if cluster.storage.outage:
-            if self._rng.random() < 0.8:
-                faults.maybe_await_recovery(cluster, self._rng, faults.end_outage(cluster))
-        elif not cluster.script.is_impatient and (
-            failed := cluster.journal.since(cluster.launched, "failed")
-        ):
-            raise BrokenPromise(f"a save failed with no fault: {failed[0]}")
+    def _await_first_save(self):
+        """Then mostly end an outage that has lasted through the restart."""
+        cluster, rng = self.cluster, self._rng
+        endings = ["acknowledged", "committed", "failed", "put off"]
+        first = cluster.await_entry("a first save", cluster.launched, *endings)
+        if first.event == "failed" and not (cluster.storage.outage or cluster.script.is_impatient):
+            raise BrokenPromise(f"a save failed with no fault: {first}")
+        if cluster.storage.outage and rng.random() < 0.8:
+            faults.maybe_await_recovery(cluster, rng, faults.end_outage(cluster))
 
     def _all_have_resumed(self):
         cluster = self.cluster
         return len(cluster.journal.since(cluster.launched, "resumed")) == len(cluster.job.processes)
 
     def finish(self):
-        """End well, at times with no step first. That must commit what it resumed, and clear away all else."""
+        """A last job must clear away all that the others have left."""
         cluster = self.cluster
-        faults.end_outage(cluster)
         for host in cluster.spare_hosts:
             cluster.lose_node(host)
-        if self._rng.random() < 0.5:
-            self._end_well(steps=0)
-        self._end_well(steps=4)
+        self.end_well(steps=4)
         if leaks := left_behind(cluster.storage, map(cluster.disk, cluster.hosts)):
             raise BrokenPromise(f"left behind: {leaks}")
 
-    def _end_well(self, steps):
+    def end_well(self, steps):
+        """Run a job that meets no fault. Even with no step, it must commit what it has resumed."""
         cluster = self.cluster
+        faults.end_outage(cluster)
         self._launch({"save_interval": 2, "memory_interval": 1}, steps)
         outcomes = cluster.job.outcomes()
         cluster.job = None
