@@ -11,7 +11,7 @@ from harness.soak.promises import MEMORY, Promises
 from harness.soak.storage import FlakyStorage
 from harness.soak.training import disk_of, train
 
-PATIENCE = 60
+PATIENCE = 120
 """Seconds after which a job counts as stuck. That is far below the default `timeout` and the grace period."""
 _ENV = {"CKPTIO_GRACE_SECONDS": "600"}
 

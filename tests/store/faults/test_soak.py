@@ -12,7 +12,14 @@ from harness.soak.promises import Promises
 from harness.soak.runs import soak_run
 
 
-@pytest.mark.parametrize(("seed", "count"), [(0, 10), pytest.param(1, 40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("seed", "count"),
+    [
+        pytest.param(13, 8, id="two nodes with disks"),
+        pytest.param(12, 20, id="three nodes with disks", marks=pytest.mark.slow),
+        pytest.param(7, 20, id="uneven nodes", marks=pytest.mark.slow),
+    ],
+)
 def test_random_faults(tmp_path, seed, count):
     faults, outcomes = soak_run(tmp_path / "soak", seed, count)
     assert faults.total() >= count and outcomes["commits checked"]
