@@ -147,9 +147,8 @@ class Rescue:
         """Only at the end. While the job's mark is there, a restart may take a save from a silent node's disk."""
         self._busy_mark.await_renewal()
         self._release_new_names(up_to=float("inf"))
-        self._run.unmark(
-            self._setup.job
-        )  # On every node: another may have left a mark since, or begun a round.
+        # On every node: another may have left a mark since, or begun a round.
+        self._run.unmark(self._setup.job)
 
     # Agreeing on a plan
 
