@@ -104,3 +104,23 @@ def test_a_reader_that_is_always_overtaken_gives_up():
     with pytest.raises(PrunedError):
         retrying_if_pruned(read)
     assert len(reads) == 5
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("reader", ["load", "resume", "load_path"])
+def test_the_librarys_own_readers(overtake, tmp_path, moment, reader):
+    url, state = overtake(moment), {"w": torch.zeros(1 << 16)}
+    if reader == "load":
+        ckptio.load(url, state)
+    elif reader == "resume":
+        with ckptio.Checkpointer(url, state, background=False) as checkpointer:
+            assert checkpointer.resume() == 2
+    else:
+        with ckptio.Checkpointer(tmp_path / "new", state, load_path=url, background=False) as checkpointer:
+            checkpointer.resume()
+    assert state["w"].eq(2).all()
+
+
+def test_a_load_of_one_step_does_not_take_another(overtake):
+    with pytest.raises(ckptio.NotFoundError, match="deleted while it was being read"):
+        ckptio.load(overtake("data"), step=1)

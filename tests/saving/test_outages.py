@@ -104,6 +104,7 @@ def test_the_first_save_does_not_wait_for_a_listing_of_the_run(url, world):
 
 
 def _diverges_in_an_outage(url):
+    torch.manual_seed(0)
     model = torch.nn.Linear(2, 2)
     with ckptio.Checkpointer(gated(url), {"model": model}, save_interval=10, memory_interval=1) as job:
         with little_patience():
