@@ -203,6 +203,10 @@ class BackgroundPath(WritePath):
         save.agent = self._agent.client
         save.replicas = self._slots.replicas
         save.goes_to_tiers = bool(save.replicas) or self._has_local_dir
+        is_first = len(self._slots.saves) == 1 and self._slots.count > 1
+        prepare_next = (
+            partial(self._staging.prepare_one, 1, stream.size, stream.devices()) if is_first else None
+        )
         step_guard = self._step_guard
         step_guard.begin(save, may_be_dropped=not (save.durable or late_proofs))
         late = LateStaging(stream.size, on_host=None, on_devices=[])
@@ -225,6 +229,8 @@ class BackgroundPath(WritePath):
                 self._staging_thread.submit(finish)
             else:
                 finish()
+        if prepare_next:  # This save may have called the preparation off.
+            self._prepare(prepare_next, delay=0)
 
     def _queue_later_phases(self, save: InFlightSave, buffer: Callable[[], memoryview]) -> None:
         """All wait for the end of the staging. The check may commit an older snapshot, which must come first."""
@@ -292,6 +298,7 @@ class BackgroundPath(WritePath):
 
     def _finish_late_copy(self, timeout: float | None = None) -> bool:
         """Wait for the staging thread, and leave the state as if nothing had been copied late."""
+        self._stop_preparing.set()
         self._step_guard.hurry()
         has_ended = self._staging_thread.drain(timeout)
         if has_ended:
@@ -312,14 +319,16 @@ class BackgroundPath(WritePath):
     def prepare_buffers(self, size: int, delay: float) -> None:
         """A save or a resume that comes first calls it off."""
         self.pause()
+        self._prepare(partial(self._pool.prepare, size, accelerator.devices_in_use()), delay)
+
+    def _prepare(self, work: Callable[[threading.Event], None], delay: float) -> None:
         self._stop_preparing = stop = threading.Event()
-        devices = accelerator.devices_in_use()
 
         def prepare() -> None:
-            # The first save meets a failure again, and reports it.
+            # The next save meets a failure again, and reports it.
             with suppress(CheckpointError, RuntimeError), device_timeout(self._world.timeout):
                 if not stop.wait(delay):
-                    self._pool.prepare(size, devices, stop)
+                    work(stop)
 
         self._staging_thread.submit(prepare)
 
@@ -340,7 +349,6 @@ class BackgroundPath(WritePath):
         self._latest = self._snapshot_guard.finite = self._securer.acknowledged = None
 
     def pause(self) -> None:
-        self._stop_preparing.set()
         self._finish_late_copy()
         self._snapshot_guard.drain()
 
@@ -370,7 +378,6 @@ class BackgroundPath(WritePath):
         return self._backlog.drain_while_moving(self._securer.drain, commits_have_ended)
 
     def close(self, *, finished: bool, wait: bool) -> None:
-        self._stop_preparing.set()
         self._step_guard.remove_hooks()
         self._staging_thread.stop(wait=self._finish_late_copy(None if wait else 1))
         is_all_committed = self._latest is None or self._latest.status is SaveStatus.COMMITTED

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from functools import cache
 
 import torch
@@ -26,7 +26,7 @@ _MOST_THREADS = 8
 class Staging:
     """A rank's staging buffers, one for each slot, and the copy of a stream into one of them.
 
-    It has no lock. `prepare` may run on another thread, but must have ended before any other call.
+    It has no lock. Preparing may run on another thread, but must have ended before any other call.
     """
 
     def __init__(self, ranks_on_node: int, timeout: float, *, late: bool) -> None:
@@ -49,7 +49,12 @@ class Staging:
     def prepare(self, slots: int, size: int, devices: Sequence[torch.device], stop: threading.Event) -> None:
         """Touch and pin the pages ahead of the first save. Each takes several times as long as the copy itself."""
         for slot in range(slots):
-            self._buffer(slot).make_ready(size, next(filter(can_pin, devices), None), stop)
+            self.prepare_one(slot, size, devices, stop)
+
+    def prepare_one(
+        self, slot: int, size: int, devices: Iterable[torch.device], stop: threading.Event
+    ) -> None:
+        self._buffer(slot).make_ready(size, next(filter(can_pin, devices), None), stop)
 
     def copy(
         self,

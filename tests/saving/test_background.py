@@ -259,6 +259,18 @@ def test_the_buffer_is_ready_before_the_first_save_and_the_agent_has_no_torch(ur
     run(1, _prepared, url)
 
 
+def _saves_at_once(url):
+    with ckptio.Checkpointer(url, {"w": torch.ones(1 << 20)}, memory_interval=1) as checkpointer:
+        checkpointer.maybe_save(1)
+        write_path = checkpointer._job.write_path
+        write_path._staging_thread.drain()
+        assert os.fstat(write_path._staging.buffers[1].fd).st_blocks * 512 >= 4 << 20
+
+
+def test_the_second_buffer_is_made_ready_behind_a_first_save_that_comes_at_once(url):
+    run(1, _saves_at_once, url)
+
+
 def _as_nobody(address, result):
     os.setuid(65534)
     with socket.socket(socket.AF_UNIX) as stranger:

@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 
 import pytest
+import torch
 
 import ckptio
 from harness.ranks import Died, outcomes, run
@@ -73,6 +74,7 @@ def _loses_a_node(url, victim, on_gpu, options):
                 shut_gate(url, "hold")
                 loop.train()
                 if on_gpu and rank() != victim:
+                    torch.cuda.synchronize()
                     stuck.enter_context(gpusim.stuck())
                 loop.checkpointer.maybe_save(loop.step)
                 barrier()
