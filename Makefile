@@ -24,7 +24,8 @@ GPU_SETUP := .venv-gpu/.unpacked
 ON_GPU := PYTHONPATH="$(CURDIR):$(CURDIR)/.venv-gpu$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 endif
 
-.PHONY: demo test-quick test test-gpusim test-slow test-nfs test-integrations test-integrations-gpusim test-install
+.PHONY: demo test-quick test test-gpusim test-slow test-cluster test-nfs
+.PHONY: test-integrations test-integrations-gpusim test-install
 .PHONY: gpu gpu-test gpu-bench gpu-wheels lint format bench bench-all soak
 
 demo: .venv/.core
@@ -40,7 +41,10 @@ test-gpusim: .venv/.dev
 	$(BIN)/python -m tests.gpusim.schedules $(GPU_TESTS)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow --ignore tests/cluster
+
+test-cluster: .venv/.dev
+	$(BIN)/pytest -q -m slow tests/cluster
 
 test-nfs: .venv/.dev
 	$(BIN)/pytest -q -m nfs tests/backends/nfs

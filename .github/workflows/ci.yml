@@ -19,13 +19,13 @@ jobs:
         # Apart, since the environments of all of them would not fit on a runner's disk.
         targets:
           - lint demo test-quick test test-gpusim
-          - test-slow test-nfs
+          - test-slow test-cluster test-nfs
           - test-integrations test-integrations-gpusim
           - test-install
     runs-on: ubuntu-latest
     timeout-minutes: 90
-    # The NFS rig boots Debian's user-mode kernel. Other tests mount a loop device, make a memory cgroup and
-    # become another user, for which they must be root and see the runner's devices and cgroups.
+    # The NFS rig boots Debian's user-mode kernel. Other tests mount a loop device, make namespaces and a memory
+    # cgroup, and become another user, for which they must be root and see the runner's devices and cgroups.
     container:
       image: python:3.11-bookworm
       options: --privileged --init --cgroupns=host --volume /dev:/dev

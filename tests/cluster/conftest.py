@@ -1,7 +1,10 @@
+from functools import cache
+
 import pytest
 
 from harness.cluster import Cluster
 from harness.tools import Unavailable
+from tests.cluster.training import Storage, Training
 
 
 @pytest.fixture
@@ -20,3 +23,19 @@ def cluster(tmp_path):
 @pytest.fixture
 def nodes(cluster):
     return [cluster.add_node() for _ in range(3)]
+
+
+@pytest.fixture
+def storage(tmp_path):
+    return Storage(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def uninterrupted(tmp_path_factory):
+    """Gives the run that nothing has happened to, and that has never saved."""
+
+    @cache
+    def run(world_size, *, fsdp):
+        return Training.undisturbed(tmp_path_factory.mktemp("whole"), world_size, fsdp=fsdp)
+
+    return run
