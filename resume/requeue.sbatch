@@ -1,23 +1,46 @@
 #!/usr/bin/env bash
-# A run that outlasts its time limit, and survives preemption: sbatch resume/requeue.sbatch
-#SBATCH --nodes=2
-#SBATCH --ntasks-per-node=1
+# A run that outlasts its time limit, preemption, crashes and a lost node: sbatch resume/requeue.sbatch
+#
+# Three nodes train, and the fourth is a spare. With --no-kill the job keeps its other nodes when one fails.
+#SBATCH --nodes=4
+#SBATCH --no-kill
+#SBATCH --exclusive
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# Allow enough seconds before the limit for one step and one save.
-#SBATCH --signal=USR1@180
+# This script gets SIGUSR1 three minutes before the limit. That must be enough for one step and one save.
+#SBATCH --signal=B:USR1@180
 
-export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-29500} WORLD_SIZE=$SLURM_NTASKS
-MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export TRAINING_NODES=3 RANKS_PER_NODE=1
+MOST_STARTS=5
 
-# One task for each rank, so that Slurm's signal reaches the ranks themselves.
-srun bash -c 'RANK=$SLURM_PROCID exec python -m resume.transformer'
-status=$?
+# A folder on each node's own disk, which Slurm does not empty when the job ends.
+export LOCAL_DIR=${LOCAL_DIR:-/var/tmp/ckptio-$USER}
+# How long torchrun waits for its ranks after SIGTERM. Older releases of torch always wait 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=150
 
-# After SIGUSR1 or SIGTERM, maybe_save commits a checkpoint and exits with 128 plus the signal's number.
+# srun runs this once on each node that trains.
+train() {
+    local first_node
+    first_node=$(scontrol show hostnames "$SLURM_STEP_NODELIST" | head -n 1)
+    exec torchrun --nnodes "$TRAINING_NODES" --nproc-per-node "$RANKS_PER_NODE" \
+        --node-rank "$SLURM_NODEID" --master-addr "$first_node" -m resume.transformer
+}
+export -f train
+
 # Only the time limit needs this: Slurm requeues a preempted job itself, and `scancel` should stay final.
-if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
+stop_and_requeue() {
+    # This reaches the step, not this script. maybe_save commits a checkpoint, and the ranks exit.
+    scancel --signal=TERM "$SLURM_JOB_ID"
+    wait
     scontrol requeue "$SLURM_JOB_ID"
-fi
-exit "$status"
+    exit
+}
+trap stop_and_requeue USR1
+
+for _ in $(seq "$MOST_STARTS"); do
+    # In the background, since bash runs no trap while it waits for a command in the foreground.
+    srun --nodes="$TRAINING_NODES" --ntasks="$TRAINING_NODES" --ntasks-per-node=1 --kill-on-bad-exit bash -c train &
+    wait $! && exit
+done
+exit 1

@@ -84,9 +84,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kill-at", type=int, metavar="STEP", help="die of SIGKILL there, unless restarted")
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    # torchrun keeps one store across its restarts, and gloo would find the dead ranks' addresses in it.
     store, rank, world_size = next(dist.rendezvous("env://"))
-    dist.init_process_group("gloo", store=dist.PrefixStore(restarts, store), rank=rank, world_size=world_size)
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        # torchrun keeps its own store across its restarts, and gloo would find the dead ranks' addresses in it.
+        store = dist.PrefixStore(restarts, store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
     result = main(parser.parse_args().kill_at if restarts == "0" else None)
     if rank == 0:
         print(result)

@@ -7,4 +7,5 @@ checkpoint:
   autoresume: true
   save_interval: 10
   memory_interval: 2
+  local_dir: ${oc.env:LOCAL_DIR,null}
   keep_last: 2
