@@ -180,10 +180,18 @@ class CheckpointReader:
 
     def _run(self, task: ReadTask, to_the_end: bool = False) -> None:
         """Do one task. With `to_the_end`, also see that a stored file is no longer than it should be."""
-        for copy in self.checkpoint.nearer_copies(task.data.section.rank):
+        copies = self.checkpoint.nearer_copies(task.data.section.rank)
+        for copy in copies:
             if self._run_from_copy(task, copy):
                 return
-        self._run_from_storage(task, to_the_end)
+        try:
+            self._run_from_storage(task, to_the_end)
+        except CorruptError:
+            if not copies or len(task.blocks) == 1:
+                raise
+            # Every copy is damaged somewhere in these blocks, but perhaps each in another.
+            for block, parts in enumerate(task.blocks, task.first):
+                self._run(task._replace(first=block, blocks=[parts]), to_the_end)
 
     def _run_from_copy(self, task: ReadTask, copy: NearerCopy) -> bool:
         """False if the copy is damaged there, or cannot be read."""
