@@ -271,7 +271,7 @@ class Checkpointer:
         if is_requested:
             due = max(due, Due.SAVE)
         self._check_early(due, offer.has_stepped)
-        if not due or (due is Due.SNAPSHOT and not self._job.write_path.has_buffers):
+        if not due:
             return None
         durable = due is not Due.SNAPSHOT
         self._job.before_save()

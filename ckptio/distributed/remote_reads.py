@@ -90,6 +90,11 @@ class RemoteReads:
             raise errors.rebuild(*reply.error)
         return reply.length
 
+    @property
+    def has_failures(self) -> bool:
+        """Whether any holder has turned out to be unreachable."""
+        return bool(self._failures)
+
     def close(self) -> None:
         """End all reads and answers. gloo then no longer touches any memory that `serve` gave."""
         with self._changed:

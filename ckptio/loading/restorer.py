@@ -92,18 +92,9 @@ class Restorer:
         started = time.monotonic()
         damage: list[str] = []
 
-        # 1. Choose: first the dead job's saves that are newer than any commit.
-        for snapshot in self._nearby.uncommitted:
-            if damage:
-                self._listeners.emit(events.FellBack(snapshot.save.attempt.step, tuple(damage)))
-            try:
-                checkpoint = self._nearby.snapshot(run, self.what, snapshot.save)
-                filled = self._fill(checkpoint)  # Phases 2 to 4.
-            except CorruptError as error:  # All ranks raise it, so all fall back together.
-                damage.append(self._note_damaged_snapshot(error))
-                continue
-            info = replace(CheckpointInfo.of(run.url, checkpoint.commit), sequence=None)
-            return LoadResult(self._apply(filled, info, started), snapshot.lineage, snapshot)  # Phase 5.
+        # 1. Choose: first the dead jobs' saves that are newer than any commit.
+        if result := self._restore_snapshot(run, step, started, damage):
+            return result
 
         # Then rank 0 names the best commit that is left.
         sequences = self.world.main.ask_leader(self.what, run.sequences)
@@ -127,6 +118,28 @@ class Restorer:
                 chooser.note_damage(error)
         info = self._apply(filled, CheckpointInfo.of(run.url, commit), started)
         return LoadResult(info, _lineage_after(commit, sequences))
+
+    def _restore_snapshot(
+        self, run: Run, step: int | None, started: float, damage: list[str]
+    ) -> LoadResult | None:
+        """Restore the best one that can be read. What is wrong with the others is added to `damage`."""
+        nearby = self._nearby
+        for snapshot in [each for each in nearby.uncommitted if step in (None, each.save.attempt.step)]:
+            if damage:
+                self._listeners.emit(events.FellBack(snapshot.save.attempt.step, tuple(damage)))
+            try:
+                checkpoint = nearby.snapshot(run, self.what, snapshot.save)
+                filled = self._fill(checkpoint)  # Phases 2 to 4.
+            except CorruptError as error:  # All ranks raise it, so all fall back together.
+                if nearby.is_cut_off(self.what):  # The storage then carries the parts from node to node.
+                    nearby.commit_first()
+                    if not nearby.uncommitted:
+                        return None
+                damage.append(self._note_damaged_snapshot(error))
+                continue
+            info = replace(CheckpointInfo.of(run.url, checkpoint.commit), sequence=None)
+            return LoadResult(self._apply(filled, info, started), snapshot.lineage, snapshot)  # Phase 5.
+        return None
 
     def _fill_from_commit(self, run: Run, commit: Commit) -> _Filled:
         stored = self._nearby.stored(run, commit)

@@ -106,12 +106,8 @@ class BackgroundPath(WritePath):
         agent.look_out(finish_copy=partial(self._staging_thread.drain, _PATIENCE_FOR_A_COPY))
 
     @property
-    def has_buffers(self) -> bool:
-        return self._slots.count > 0
-
-    @property
     def can_stage(self) -> bool:
-        return self.has_buffers and self._agents_can_serve
+        return self._slots.count > 0 and self._agents_can_serve
 
     @property
     def is_short_of_memory(self) -> bool:
@@ -384,6 +380,6 @@ class BackgroundPath(WritePath):
         awaits_rescue = not (finished or is_all_committed or launcher_will_restart())
         self._agent.leave(finished=finished, awaits_rescue=awaits_rescue)
         self._snapshot_guard.close(wait)
-        self._securer.close()
+        self._securer.close(finished=finished)
         self._writes.commit_thread.stop(wait)
         self._staging.keep(0, discard=finished)

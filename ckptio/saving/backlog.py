@@ -16,7 +16,7 @@ from ckptio.saving.request import Obstacles
 from ckptio.saving.slots import MOST_BUFFERS
 
 _PATIENCE_FOR_SECURING = 1.0
-"""A snapshot by `maybe_save` waits for an earlier one only until that is this many seconds old."""
+"""An earlier save that is being secured counts as slow once it is this many seconds old."""
 
 
 class Backlog:
@@ -40,6 +40,8 @@ class Backlog:
         # The third buffer is for snapshots, not for writes to pile up.
         if durable and self._slots.count == MOST_BUFFERS:
             futures.wait([self._outage.last_write])
+        if durable:
+            self._make_way_for_write()
         if self._slots.count and not self._pool.must_count:
             self._slots.wait_for_free()
 
@@ -49,6 +51,7 @@ class Backlog:
             return Obstacles(lacks_buffer=self._slots.count > 0 and not self._wait_for_snapshot_buffer())
         has_ended = self._storage_watch.wait(self._write_ends, self._patience)
         if self._slots.count:
+            self._make_way_for_write()
             self._securing_watch.wait(self._securing_makes_way, self._patience)
         return Obstacles(
             is_stalled=not has_ended or self._fallback.is_stalled,
@@ -59,6 +62,14 @@ class Backlog:
         """Of a snapshot, a later one is as good. So a slow link or disk does not set the pace of training."""
         if self._slots.count == 1:
             self._storage_watch.wait(self._write_ends, self._patience)
+        return self._wait_briefly_for_buffer()
+
+    def _make_way_for_write(self) -> None:
+        """A save to storage does not queue behind a slow link or disk."""
+        if self._being_secured() and not self._wait_briefly_for_buffer():
+            self._pool.withdraw_one()
+
+    def _wait_briefly_for_buffer(self) -> bool:
         oldest_start = min((save.started for save in self._being_secured()), default=0)
         seconds = oldest_start + _PATIENCE_FOR_SECURING - time.time()
         return self._slots.becomes_free(min(seconds, _PATIENCE_FOR_SECURING))

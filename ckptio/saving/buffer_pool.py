@@ -9,6 +9,7 @@ from ckptio.agent.buffers import spare_memory
 from ckptio.device.pinning import can_pin
 from ckptio.device.room import room_on
 from ckptio.distributed.world import World
+from ckptio.saving.in_flight import SaveStatus
 from ckptio.saving.late_proofs import LARGEST_STANDBY
 from ckptio.saving.securer import Securer
 from ckptio.saving.slots import Budget, Slots
@@ -64,7 +65,19 @@ class BufferPool:
             has_gpus=self._clones_on(stream.devices()),
         )
         self.must_count = False
+        if budget.replicas < self.slots.replicas:
+            self._securer.keep_buffers_for(budget.replicas)
         return budget
+
+    def withdraw_one(self) -> None:
+        """Free the buffer of a save that only waits its turn to be secured, if there is one.
+
+        A snapshot that the script itself has asked for keeps its buffer.
+        """
+        for save in self.slots.busy():
+            is_only_queued = save.status in (SaveStatus.IN_MEMORY, SaveStatus.COMMITTED, SaveStatus.FAILED)
+            if is_only_queued and (save.is_scheduled or save.durable) and self._securer.withdraw(save):
+                return
 
     def has_room_for_standby(self, size: int, standby_size: int, devices: Sequence[torch.device]) -> bool:
         if not self._clones_on(devices) or self.must_count:
@@ -79,7 +92,10 @@ class BufferPool:
 
     def prepare(self, size: int, devices: Sequence[torch.device], stop: threading.Event) -> None:
         """On the staging thread: touch and pin the pages for saves of about `size` bytes."""
-        self.staging.prepare(self._likely_count(size, devices), size, devices, stop)
+        count = self._likely_count(size, devices)
+        if not self._clones_on(devices):
+            count = min(count, 2)  # The third is a reserve.
+        self.staging.prepare(count, size, devices, stop)
 
     def _held(self) -> int:
         return self.staging.size + self._securer.partners.size

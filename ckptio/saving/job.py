@@ -96,20 +96,23 @@ class Job:
                 replicas=options.replicas,
                 has_local_dir=bool(options.local_dir),
                 late_copy=options.late_copy,
-                earlier_jobs=opened.earlier_jobs,
+                # Another job may have committed the saves that were found, and removed their marks, since the search.
+                earlier_jobs=tuple(sorted({*opened.earlier_jobs, *self._recovery.jobs_with_saves})),
             )
             self.write_path = BackgroundPath(
                 world, agent, self.committer, listeners, self.blocking_path, background
             )
         self.saver = Saver(world, options.writer, self.write_path, self.committer, listeners)
-        self._recovery.on_let_go = self.saver.note_freed_memory
+        self._recovery.on_freed_memory = self.saver.note_freed_memory
+        self._recovery.nearby.commit_first = self._commit_recovered
 
     def _start(self, what: str, options: JobOptions) -> tuple[start.OpenedRun, NodeAgent | None]:
         run, world = self._run, self._world
         wishes = start.Wishes(
             autoresume=options.autoresume,
             agent_options=options.storage_options if options.background else None,
-            tiers=(options.replicas, bool(options.local_dir)),
+            replicas=options.replicas,
+            local_dir=options.local_dir,
         )
         try:
             opened = start.open_run(
@@ -136,20 +139,20 @@ class Job:
     def before_save(self) -> None:
         """A job that saves without a resume first commits the last job's saves, as its agents would have."""
         try:
-            self._commit_recovered()
+            if self._recovery.is_pending:
+                self._commit_recovered()
         except CheckpointError as error:
             if not self.outage.may_pass(error):
                 raise
             log.warning("The last job's saves could not be committed. %s", error)
-        self._recovery.let_go()
+        self._recovery.before_save()
 
     def after_save(self, future: SaveFuture | None) -> None:
-        if future and self._recovery.has_more_to_free:
-            future.add_done_callback(self._recovery.after_save)
+        if future:
+            self._recovery.after_save(future)
 
-    def _commit_recovered(self) -> None:
-        if commit := self._recovery.commit_now(self.saver.next_attempt):
-            self.committer.inherit(commit)
+    def _commit_recovered(self, step: int | None = None) -> None:
+        self._recovery.commit_now(self.committer, self.saver.next_attempt, step)
 
     def wait(self) -> None:
         """Wait for this rank's saves and for the pruning, and raise a failure. A rank may call this alone."""
@@ -200,15 +203,17 @@ class Job:
     def before_resume(self, what: str, step: int | None) -> NearbySaves:
         """Bring the saves to an end, and give those that the resume may read from memory or from the disks."""
         self.write_path.pause()
-        if step is None and self._recovery.can_serve_resume(what):
-            return self._recovery.nearby
+        found = self._recovery.begin_resume(what)
+        # The choice of a step, or among diverged saves, is the catalog's. For that they are committed first.
+        if found and step is None and not any(each.save.summary.diverged for each in found.uncommitted):
+            return found
         self._meet(what)
         self.write_path.commit_newest_snapshot(lambda snapshot: step in (None, snapshot.step))
         self.write_path.forget_snapshots()
         self._raise(self._meet(what))
-        self._commit_recovered()
-        if self._recovery.is_pending:
-            return self._recovery.nearby
+        self._commit_recovered(step)
+        if found:
+            return found
         address = self.write_path.agent_with_saves()
         self._own_saves = own_saves(self._world, what, address) if address else NearbySaves(self._world)
         return self._own_saves
@@ -219,7 +224,7 @@ class Job:
         if snapshot is None:
             self.committer.follow(lineage)
             self.outage.forget()
-            recovery.let_go()
+            recovery.pass_over()
         elif recovery.is_pending:
             self.committer.follow(lineage)
             self.write_path.run_in_turn(
@@ -280,9 +285,7 @@ class Job:
         if world.rank == 0 and (self._has_finished or not self.has_agent):  # A rescue needs the mark.
             with nullcontext() if self._has_finished else giving_up_after(stalls.PATIENCE):
                 self._run.unmark(world.job)
-        if self._has_finished and not self._recovery.is_pending:
-            self._recovery.let_go(is_superseded=True)
-        self._recovery.close()
+        self._recovery.close(finished=self._has_finished)
         self.write_path.close(finished=self._has_finished, wait=self._has_drained)
         world.main.flush()
         self._listeners.close()

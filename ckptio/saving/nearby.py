@@ -1,7 +1,7 @@
 """The saves that the job's nodes have in memory or on their disks, as every rank can read them."""
 
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -126,6 +126,8 @@ class NearbySaves:
         """`copies` are those on this rank's node. A job uses each `name` once."""
         self.uncommitted: list[Uncommitted] = []
         """Those of the saves that a resume tries before any commit, best first."""
+        self.commit_first: Callable[[], None] = lambda: None
+        """Commits them, if it can, and then empties `uncommitted`. All ranks call it. The job sets it."""
         self._world = world
         self._saves = saves
         self._positions = {save.attempt: position for position, save in enumerate(saves)}
@@ -137,6 +139,11 @@ class NearbySaves:
         self._reads: RemoteReads | None = None
         if saves and len(world.nodes) > 1:
             self._reads = RemoteReads(world, name, self._serve, min(world.timeout, _LINK_PATIENCE))
+
+    def set_uncommitted(self, best_first: Iterable[tuple[Attempt, Lineage]]) -> None:
+        self.uncommitted = [
+            Uncommitted(self._saves[self._positions[attempt]], lineage) for attempt, lineage in best_first
+        ]
 
     # A checkpoint's data
 
@@ -160,6 +167,12 @@ class NearbySaves:
 
         first = msgpack.decode(self._world.main.ask_leader(what, first_record, bytes), type=PartRecord)
         return SnapshotCheckpoint(run, first, save.summary_of, partial(self.copies_of, save))
+
+    def is_cut_off(self, what: str) -> bool:
+        """Whether any rank has failed to reach another node. All ranks call this."""
+        with self._world.main.exchange(what) as exchange:
+            has_failed = bool(self._reads and self._reads.has_failures)
+            return exchange.broadcast(any(exchange.gather(has_failed, bool)), bool)
 
     def _save_of(self, commit: Commit) -> FoundSave | None:
         position = self._positions.get(saved_as(commit))
@@ -213,5 +226,4 @@ class NearbySaves:
         if self._reads:
             self._reads.close()
         self.uncommitted = []
-        self._positions = {}
         self.keep_only(())

@@ -1,6 +1,6 @@
 """Send a rank's part of each save to its partners on the next nodes, and receive the parts of those before it."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from operator import call
@@ -12,7 +12,7 @@ from ckptio.agent.buffers import Buffer
 from ckptio.agent.client import AgentClient
 from ckptio.distributed.link import Link
 from ckptio.distributed.world import World
-from ckptio.errors import CoordinationError, StorageError
+from ckptio.errors import CheckpointError, CoordinationError, StorageError
 from ckptio.log import format_size
 from ckptio.threads import in_parallel, note_progress
 from ckptio.tiers.parts import PartSummary
@@ -105,14 +105,32 @@ class Partners:
     def swap(
         self, sealed: protocol.Sealed, stream: memoryview, agent: AgentClient, acknowledged: int
     ) -> None:
-        """Send this rank's part, and return once its agent has those of the others in every tier."""
-        incoming = list(self._incoming.values())
-        self._side_by_side(
-            [partial(self._send, link, sealed, stream) for link in self._outgoing.values()]
-            + [partial(self._receive, link, agent, acknowledged) for link in incoming]
-        )
-        for link in incoming:
-            agent.kept(sealed.number, link.peer)
+        """Send this rank's part, and return once its agent has it and those of the others in every tier.
+
+        Even after a failure it waits for the agent, which would else write to the disk from a buffer that is reused.
+        """
+        received: list[int] = []
+        errors: list[CheckpointError] = []
+
+        def receive(link: Link) -> None:
+            self._receive(link, agent, acknowledged)
+            received.append(link.peer)
+
+        try:
+            self._side_by_side(
+                [partial(self._send, link, sealed, stream) for link in list(self._outgoing.values())]
+                + [partial(receive, link) for link in list(self._incoming.values())]
+            )
+        except CheckpointError as error:
+            self.disconnect()  # So nobody waits for this rank. The next save makes new links.
+            errors.append(error)
+        for rank in [self._world.rank, *received]:
+            try:
+                agent.kept(sealed.number, rank)
+            except CheckpointError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
     def _send(self, link: Link, sealed: protocol.Sealed, stream: memoryview) -> None:
         link.send_message(msgpack.encode(sealed.summary))
@@ -150,16 +168,18 @@ class Partners:
                 while True:
                     links.popitem()[1].close()
 
-    def free_buffers(self, agent: AgentClient | None, *, but: Container[int] = ()) -> None:
-        """With an `agent`, it frees them too. Without, it keeps them for a restart."""
-        for rank in [rank for rank in self._held if rank not in but]:
+    def keep_buffers_for(self, replicas: int, agent: AgentClient) -> None:
+        """Free the buffers that this many replicas do not need, here and in the agent."""
+        world = self._world
+        senders = senders_to(world.nodes, world.node, world.rank, replicas)
+        for rank in self._held.keys() - set(senders):
             for slot, buffer in self._held.pop(rank).buffers.items():
-                if agent:
-                    with suppress(CoordinationError):
-                        agent.send(protocol.Reuse(rank, slot, gone=True))
+                with suppress(CoordinationError):
+                    agent.send(protocol.Reuse(rank, slot, gone=True))
                 buffer.close(discard=False)
 
-    def keep_buffers_for(self, replicas: int, agent: AgentClient) -> None:
-        """Free the buffers that this many replicas do not need."""
-        world = self._world
-        self.free_buffers(agent, but=senders_to(world.nodes, world.node, world.rank, replicas))
+    def close_buffers(self, *, discard: bool) -> None:
+        """The agent keeps them for a restart. `discard` frees them even if forked children hold them."""
+        while self._held:
+            for buffer in self._held.popitem()[1].buffers.values():
+                buffer.close(discard)

@@ -1,221 +1,297 @@
-"""Take over a dead job's last saves: let the resume read them, and commit them behind training."""
+"""Take over dead jobs' last saves: let the resume read them, commit them behind training, and then free them."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
-from ckptio.distributed.channel import Channel
 from ckptio.distributed.world import World
 from ckptio.errors import AccessDeniedError, CorruptError
 from ckptio.format.names import Attempt
-from ckptio.format.records import Commit
 from ckptio.log import log
 from ckptio.saving.committer import Committer
-from ckptio.saving.nearby import Uncommitted
-from ckptio.saving.search import OrphanedAgents, search
+from ckptio.saving.found_commit import commit_found_save
+from ckptio.saving.nearby import NearbySaves, Uncommitted
+from ckptio.saving.search import OrphanedAgents, newer_than_commits, search
+from ckptio.store.commit import Lineage
 from ckptio.store.run import Run
-from ckptio.store.write.manifests import Published
-from ckptio.threads import on_progress
-from ckptio.tiers.choice import FoundSave, commit_of, worth_committing
+from ckptio.threads import start_thread
+from ckptio.tiers.choice import worth_committing
 from ckptio.tiers.disk import remove_dead_jobs
-from ckptio.tiers.snapshot import commit_snapshot, write_node
+
+NewAttempt = Callable[[int], Attempt]
+"""Gives the job's next attempt, for a step."""
+
+
+class RecoveryStatus(Enum):
+    """Where a rank stands with what the dead jobs have left.
+
+        FOUND -+-> COMMITTING -+-----------------------------+-> FREED
+               |               '-> HOLDING -+----------------+
+               '----------------------------+-> PASSED_OVER -'
+
+    The dead jobs' agents and files keep the saves until FREED. So nothing is lost if this job dies too.
+    """
+
+    FOUND = auto()
+    """The job has neither resumed nor saved."""
+    COMMITTING = auto()
+    """It has resumed one of the saves, and the commit thread is writing that."""
+    HOLDING = auto()
+    """That has failed, so the job's state rests on these copies until it has a save of its own."""
+    PASSED_OVER = auto()
+    """It goes on from an older state. Until it has a save of its own, a job with other nodes may want them."""
+    FREED = auto()
+    """The storage has all that is of use, or the job has a save of its own."""
+    CLOSED = auto()
+    """The job has ended, which it may in any status."""
+
+
+_AT_REST = (RecoveryStatus.FOUND, RecoveryStatus.HOLDING)
+_READABLE = (*_AT_REST, RecoveryStatus.COMMITTING)
+
+
+class _Refreshed(NamedTuple):
+    """What rank 0 tells all."""
+
+    have_status: bool
+    uncommitted: list[tuple[Attempt, Lineage]]
 
 
 class Recovery:
-    """The dead job's agents and files keep its saves until this job has committed them, or has a newer one.
+    """All ranks make the same calls on the training thread, but for the work that `commit_behind` gives.
 
-    So nothing is lost if this job dies too. All ranks make the same calls on the training thread, but for
-    `after_save`, and for the work that `commit_behind` gives.
+    Other threads change the status too. So it may differ between ranks for a moment, and they ask each other.
     """
 
     def __init__(self, run: Run, world: World, what: str, local_dir: str | None) -> None:
-        self.is_pending = True
-        """Whether the job has yet to resume or save."""
-        self.on_let_go: Callable[[], None] = lambda: None
-        """Called, on any thread, once memory has been freed."""
+        self.on_freed_memory: Callable[[], None] = lambda: None
+        """Called on another thread."""
         self._run = run
         self._world = world
         self._local_dir = local_dir
         self._orphans = OrphanedAgents(run, world.job)
-        self._is_behind = False
-        """Whether the job has resumed one of the saves, and has made none of its own since."""
-
-        self._lock = threading.Lock()
-        """Guards the attributes below."""
-        self._has_resumed_snapshot = False
-        self._is_superseded = False
-        """Whether the storage has that snapshot, or this job has a save of its own."""
-        self._is_committing = False
-        self._is_being_read = False
-        self._has_let_go = False
-        self._has_cleared_disk = False
+        self._has_saved = False
+        """Whether the job has begun a save of its own."""
+        self._status = RecoveryStatus.FOUND
+        self._changing = threading.Lock()
+        """Held to change the status."""
+        self._reading = threading.RLock()
+        """Held throughout a resume, so that `nearby` is not closed under it."""
+        self._freeing: threading.Thread | None = None
         try:
-            self.nearby = search(run, world, what, self._orphans, local_dir)
+            self._findings, self.nearby = search(run, world, what, self._orphans, local_dir)
         except BaseException:
             self._orphans.give_back()
             raise
-        self._lineages = {each.save.attempt: each.lineage for each in self.nearby.uncommitted}
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the job has neither resumed nor saved. This is the same on all ranks."""
+        return self._status is RecoveryStatus.FOUND
+
+    @property
+    def jobs_with_saves(self) -> set[str]:
+        """The dead jobs that the search has found anything of."""
+        return {save.attempt.job for save in self._findings.saves}
 
     # A resume
 
-    def can_serve_resume(self, what: str) -> bool:
-        """Whether a resume of the newest step can read `nearby` as it is, with no commit first."""
-        if self.is_pending:  # The choice among diverged saves is the catalog's, so they are committed first.
-            return not any(each.save.summary.diverged for each in self.nearby.uncommitted)
-        if not self._is_behind:
-            return False
-        with self._lock:  # A trainer may resume twice, and must not wait for the upload either.
-            self._is_being_read = not self._has_let_go
-        with self._world.main.exchange(what) as exchange:
-            return exchange.broadcast(all(exchange.gather(self._is_being_read, bool)), bool)
-
-    def commit_behind(
-        self, resumed: Uncommitted, committer: Committer, new_attempt: Callable[[int], Attempt]
-    ) -> Callable[[], None]:
-        """Gives the work that commits the resumed save, and the dead job's saves to storage before it."""
-        saves = worth_committing(self._saves_up_to(resumed))
-        attempts = [new_attempt(save.attempt.step) for save in saves]
-        self.is_pending = False
-        self._is_behind = self._has_resumed_snapshot = self._is_committing = True
-        self.nearby.uncommitted = [resumed]
-        self.nearby.keep_only({save.attempt for save in saves})
-        for lease in self._orphans.leases:
-            lease.narrow({save.attempt for save in saves})
-        committer.outage.last_write = ended = Future[None]()
-        return partial(self._commit_behind, saves, attempts, committer, ended)
-
-    def _commit_behind(
-        self,
-        saves: Sequence[FoundSave],
-        attempts: Sequence[Attempt],
-        committer: Committer,
-        ended: Future[None],
-    ) -> None:
-        is_safe = False
-        try:
-            for save, attempt in zip(saves, attempts, strict=True):
-                try:
-                    committer.adopt(self._commit(committer.channel, save, attempt), attempt.number)
-                    is_safe = save is saves[-1]
-                except AccessDeniedError as error:  # This job may only be reading the run.
-                    log.warning("Step %d is left to the last job's agents to commit. %s", attempt.step, error)
-                    self._has_let_go = self._has_cleared_disk = True
-                    self._orphans.give_back()
-                    return
-                except Exception as error:
-                    committer.report(attempt, error, durable=True, is_scheduled=True)
-            if is_safe:
-                self._retire(saves[-1])
-        finally:
-            self._is_superseded |= is_safe
-            self._is_committing = False
-            self.let_go()
-            ended.set_result(None)
+    def begin_resume(self, what: str) -> NearbySaves | None:
+        """Gives the saves, if the resume may read them. They then stay open until `end_resume`."""
+        self._reading.acquire()
+        return self.nearby if not self._has_saved and self._refresh(what, _READABLE) else None
 
     def end_resume(self) -> None:
-        self._is_being_read = False
-        if not self.is_pending:
-            self.let_go()
+        with suppress(RuntimeError):  # It has failed before `begin_resume`.
+            self._reading.release()
 
-    # Any other start
+    def _refresh(self, what: str, statuses: Collection[RecoveryStatus]) -> bool:
+        """Drop the saves that the storage has overtaken since the search. False if any rank has another status."""
+        if not self._findings.saves:  # Then only the training thread has changed the status.
+            return self._status in statuses
+        saves = [found.save for found in self.nearby.uncommitted]
+        with self._world.main.exchange(what) as exchange:
+            have_status = all(exchange.gather(self._status in statuses, bool))
+            uncommitted = newer_than_commits(self._run, saves) if exchange.leads else []
+            refreshed = exchange.broadcast(_Refreshed(have_status, uncommitted), _Refreshed)
+        self.nearby.set_uncommitted(refreshed.uncommitted)
+        return refreshed.have_status
 
-    def commit_now(self, new_attempt: Callable[[int], Attempt]) -> Commit | None:
-        """Commit what the rescue would, and return the last commit. A damaged save gives way to the one before."""
-        self._is_behind = self._is_being_read = False
-        if not self.is_pending or not self.nearby.uncommitted:
-            return None
-        saves = self._saves_up_to(self.nearby.uncommitted[0])
-        newest = saves[-1]
-        commit = None
-        while wanted := worth_committing(saves):
-            save = wanted[0]
+    # Committing behind training
+
+    def commit_behind(
+        self, resumed: Uncommitted, committer: Committer, new_attempt: NewAttempt
+    ) -> Callable[[], None]:
+        """Gives the work that commits the resumed save, after the saves to storage that came before it."""
+        uncommitted = self.nearby.uncommitted
+        wanted = _worth_committing(uncommitted[uncommitted.index(resumed) :])
+        self.nearby.uncommitted = wanted[::-1]
+        self._keep_only({found.save.attempt for found in wanted})
+        self._move_to(RecoveryStatus.COMMITTING, [RecoveryStatus.FOUND])
+        attempts = [new_attempt(found.save.attempt.step) for found in wanted]
+        committer.outage.last_write = ended = Future[None]()
+
+        def work() -> None:
             try:
-                commit = self._commit(self._world.main, save, new_attempt(save.attempt.step)) or commit
-                saves = [later for later in saves if later.attempt.number > save.attempt.number]
-            except CorruptError as error:
-                log.warning("%s", error)
-                saves = [other for other in saves if other is not save]
-        self._retire(newest)
-        self.nearby.uncommitted = []
-        return commit
+                self._commit_in_turn(wanted, attempts, committer)
+            finally:
+                self._move_to(RecoveryStatus.HOLDING, [RecoveryStatus.COMMITTING])
+                ended.set_result(None)
 
-    def _saves_up_to(self, newest: Uncommitted) -> list[FoundSave]:
-        """The whole saves of its job, oldest first."""
-        last = newest.save.attempt
-        saves = (each.save for each in reversed(self.nearby.uncommitted))
-        return [save for save in saves if save.attempt.job == last.job and save.attempt.number <= last.number]
+        return work
 
-    def _commit(self, channel: Channel, save: FoundSave, attempt: Attempt) -> Commit | None:
-        """Write a save under a name of this job's, since the dead job's agents may have begun to write it."""
-        run, world = self._run, self._world
-        copies_of = partial(self.nearby.copies_of, save)
-        what = f"the commit of step {attempt.step}"
-        lineage = self._lineages[save.attempt]
-        with on_progress(world.storage_pulse.beat), channel.exchange(what) as exchange:
-            written = {
-                node: write_node(run, attempt, list(map(save.summary_of, ranks)), copies_of, lineage)
-                for node, ranks in save.ranks_by_node().items()
-                if self._writer_of(save, node, ranks) == world.rank
-            }
-            by_node: dict[int, Published] = {}
-            for of_one_rank in exchange.gather(written, dict[int, Published]):
-                by_node |= of_one_rank
-            commit = None
-            if exchange.leads:
-                manifests = [by_node[node] for node in sorted(by_node)]
-                commit = commit_snapshot(run, attempt, save.summary_of(0), copies_of, manifests)
-                commit = commit or commit_of(run, save.summary)
-            return exchange.broadcast(commit, Commit | None)
+    def _commit_in_turn(
+        self, wanted: list[Uncommitted], attempts: list[Attempt], committer: Committer
+    ) -> None:
+        for found, attempt in zip(wanted, attempts, strict=True):
+            try:
+                commit = commit_found_save(
+                    self._run, self._world, committer.channel, self.nearby, found, attempt
+                )
+            except AccessDeniedError as error:
+                self._leave_to_agents(attempt.step, error)
+                return
+            except Exception as error:
+                committer.report(attempt, error, durable=True, is_scheduled=True)
+                continue
+            committer.adopt(commit, attempt.number)
+            if found is wanted[-1]:
+                self._remove_marks(wanted)
+                self._free([RecoveryStatus.COMMITTING])
 
-    def _writer_of(self, save: FoundSave, node: int, ranks: list[int]) -> int:
-        """The rank that writes the files of one of the dead job's nodes. It is on a node that holds most of them."""
-        counts = save.holders_of(ranks)
-        holders = sorted(holder for holder, count in counts.items() if count == max(counts.values()))
-        holder = node if node in holders else holders[node % len(holders)]
-        its_ranks = self._world.nodes[holder]
-        return its_ranks[node % len(its_ranks)]
-
-    def _retire(self, save: FoundSave) -> None:
-        """Remove the dead job's marks. That calls off the rescue on the nodes that this job does not have."""
+    def _leave_to_agents(self, step: int, denial: AccessDeniedError) -> None:
+        """This job may only be reading the run, so a denial is no failure of its own."""
         if self._world.rank == 0:
-            self._run.unmark(save.attempt.job)
+            log.warning("Step %d is left to the last job's agents, or a restart, to commit. %s", step, denial)
+        self._orphans.give_back()
 
-    # Letting go
+    # Committing first
 
-    @property
-    def has_more_to_free(self) -> bool:
-        return not self._has_cleared_disk
+    def commit_now(self, committer: Committer, new_attempt: NewAttempt, step: int | None = None) -> None:
+        """Commit what the rescue would, and the save of `step`. A damaged save gives way to the one before.
+
+        If all are damaged they stay in `nearby.uncommitted`, so that a resume does not take the run for new.
+        """
+        if not self._refresh("the commit of the last job's saves", _AT_REST):
+            return
+        left = self.nearby.uncommitted
+        has_committed = False
+        while wanted := _worth_committing(left, step):
+            found = wanted[0]
+            attempt = new_attempt(found.save.attempt.step)
+            try:
+                commit = commit_found_save(
+                    self._run, self._world, self._world.main, self.nearby, found, attempt
+                )
+            except CorruptError as error:
+                if self._world.rank == 0:
+                    log.warning("%s", error)
+                left = [other for other in left if other is not found]
+            except AccessDeniedError as error:
+                if step is None:
+                    raise
+                self._leave_to_agents(attempt.step, error)
+                return
+            else:
+                if commit:
+                    committer.inherit(commit)
+                has_committed = True
+                left = left[: left.index(found)]
+        if has_committed:
+            self._remove_marks(self.nearby.uncommitted)
+            self.nearby.uncommitted = []
+
+    def _remove_marks(self, committed: list[Uncommitted]) -> None:
+        """That calls off the dead jobs' rescue on the nodes that this job does not have."""
+        if self._world.rank == 0:
+            for job in {found.save.attempt.job for found in committed}:
+                self._run.unmark(job)
+
+    # Going on without them
+
+    def pass_over(self) -> None:
+        """The job goes on from a commit, or from none."""
+        of_use = {found.save.attempt for found in self.nearby.uncommitted} | set(
+            self._findings.whole_elsewhere
+        )
+        if not of_use:
+            self._free(_AT_REST)
+        elif self._move_to(RecoveryStatus.PASSED_OVER, _AT_REST):
+            self._keep_only(of_use)
+            self.nearby.close()
+            self._orphans.give_back()
+
+    def before_save(self) -> None:
+        self._has_saved = True
+        if self.is_pending:
+            self.pass_over()
 
     def after_save(self, future: Future[Any]) -> None:
-        """Once a save of this job has ended well, the dead job's are of no more use. Any thread may call it."""
-        if not future.exception():
-            self.let_go(is_superseded=True)
+        """Once a save of this job has ended well, the dead jobs' are of no more use."""
 
-    def let_go(self, *, is_superseded: bool = False) -> None:
-        """Free the dead jobs' memory, unless it is still needed. Their files stay until they are superseded."""
-        self.is_pending = False
-        with self._lock:
-            self._is_superseded |= is_superseded
-            is_needed = self._has_resumed_snapshot and not self._is_superseded
-            if is_needed or self._is_committing or self._is_being_read:
-                return
-            must_free = not self._has_let_go
-            must_clear = self._is_superseded and not self._has_cleared_disk
-            self._has_let_go = True
-            self._has_cleared_disk |= must_clear
-        if must_free:
-            held_memory = bool(self._orphans.leases)
+        def free_if_saved(future: Future[Any]) -> None:
+            if not future.exception():
+                self._free([RecoveryStatus.HOLDING, RecoveryStatus.PASSED_OVER])
+
+        if self._status is not RecoveryStatus.FREED:
+            future.add_done_callback(free_if_saved)
+
+    # Freeing
+
+    def _move_to(self, status: RecoveryStatus, allowed_from: Collection[RecoveryStatus]) -> bool:
+        with self._changing:
+            is_allowed = self._status in allowed_from
+            if is_allowed:
+                self._status = status
+            return is_allowed
+
+    def _keep_only(self, attempts: Collection[Attempt]) -> None:
+        """Free the memory of all other saves, which the job needs for its own buffers."""
+        self.nearby.keep_only(attempts)
+        for lease in self._orphans.leases:
+            lease.narrow(attempts)
+
+    def _free(self, allowed_from: Collection[RecoveryStatus]) -> None:
+        """Have a thread do it, since the agents take a moment to exit, and the disk to delete."""
+        has_work = self._findings.saves or self._orphans.addresses
+        if self._move_to(RecoveryStatus.FREED, allowed_from) and has_work:
+            self._freeing = start_thread("ckptio-freeing", self._free_memory_and_disk)
+
+    def _free_memory_and_disk(self) -> None:
+        with self._reading:
             self.nearby.close()
+        if self._orphans.addresses:
             self._orphans.dismiss()
-            if held_memory:
-                self.on_let_go()
-        if must_clear and self._local_dir and self._world.rank == self._world.node_ranks[0]:
-            remove_dead_jobs(self._local_dir, self._run.url, self._world.job, self._run.timeout)
+            self.on_freed_memory()
+        self._clear_disk(self.jobs_with_saves)
 
-    def close(self) -> None:
-        """Whatever has not been let go of stays with the dead job's agents, who take up their rescue again."""
-        self._has_let_go = self._has_cleared_disk = True
+    def _clear_disk(self, jobs: Collection[str] | None) -> None:
+        """`None` stands for all dead jobs."""
+        world = self._world
+        if self._local_dir and world.rank == world.node_ranks[0]:
+            remove_dead_jobs(self._local_dir, self._run.url, world.job, self._run.timeout, only=jobs)
+
+    def close(self, *, finished: bool = False) -> None:
+        """What has not been freed stays with the dead jobs' agents, who take up their rescue again."""
+        with self._changing:
+            status, self._status = self._status, RecoveryStatus.CLOSED
+        if self._freeing:
+            self._freeing.join(None if finished else 1)
         self.nearby.close()
         self._orphans.give_back()
+        if finished:
+            # A script that only reads must spare the job that has died since the search.
+            is_successor = self._has_saved and status is RecoveryStatus.FREED
+            self._clear_disk(None if is_successor else ())
+
+
+def _worth_committing(best_first: list[Uncommitted], step: int | None = None) -> list[Uncommitted]:
+    """Oldest first: what the rescue would commit, and the best save of `step`."""
+    oldest_first = best_first[::-1]
+    saves = [found.save for found in oldest_first]
+    of_step = [save for save in saves if save.attempt.step == step]
+    attempts = {save.attempt for save in [*worth_committing(saves), *of_step[-1:]]}
+    return [found for found in oldest_first if found.save.attempt in attempts]

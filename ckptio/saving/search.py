@@ -1,7 +1,8 @@
 """A restart's search for what dead jobs have left in its nodes' memory and on their disks."""
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from ckptio.distributed.world import World
 from ckptio.errors import listed
 from ckptio.format.names import Attempt
 from ckptio.log import log
-from ckptio.saving.nearby import NearbySaves, Uncommitted, holdings_of
+from ckptio.saving.nearby import NearbySaves, holdings_of
 from ckptio.store.commit import Lineage
 from ckptio.store.run import Run
 from ckptio.tiers.choice import FoundSave, Holding, commits_since, find_saves, lineage_of
@@ -21,17 +22,20 @@ from ckptio.tiers.parts import PartCopy
 _PATIENCE_FOR_AN_AGENT = 15.0
 _PATIENCE_FOR_A_RESCUE = 8.0
 """Both in seconds without progress."""
+_PATIENCE_FOR_AN_EXIT = 5.0
 
 
-class _Findings(NamedTuple):
+class Findings(NamedTuple):
     """What rank 0 makes of the nodes' holdings."""
 
     name: str
     saves: list[FoundSave]
     uncommitted: list[tuple[Attempt, Lineage]]
     """The whole saves that are newer than the storage's checkpoints, best first."""
+    whole_elsewhere: list[Attempt]
+    """Those that are newer yet, and whose missing parts may be on nodes that are not in this job."""
     awaits_rescue: bool = False
-    """Whether there is a newer one yet, which only the agents can commit, with nodes that are not in this job."""
+    """Whether the agents may commit one of those, and are worth waiting for."""
 
 
 class OrphanedAgents:
@@ -40,57 +44,67 @@ class OrphanedAgents:
     def __init__(self, run: Run, job: str) -> None:
         self._run = run
         self._job = job
-        self._addresses: set[str] = set()
+        self.addresses: set[str] = set()
         self.leases: list[admin.Lease] = []
 
     def lease(self) -> list[PartCopy]:
-        for address in protocol.addresses(self._run.url):
+        """Lease those that are not leased yet, and give the parts of all."""
+        self._lease(protocol.addresses(self._run.url))
+        return [copy for lease in self.leases for copy in lease.copies]
+
+    def _lease(self, addresses: Iterable[str]) -> None:
+        for address in sorted(set(addresses) - {lease.address for lease in self.leases}):
             try:
                 self.leases.append(admin.Lease(address, self._job, _PATIENCE_FOR_AN_AGENT))
-                self._addresses.add(address)
+                self.addresses.add(address)
             except TimeoutError:
                 log.warning("An earlier job's agent does not answer, so its snapshots are passed over.")
             except OSError:
                 self._await_refusing_agent(address)
-        return [copy for lease in self.leases for copy in lease.copies]
 
     def _await_refusing_agent(self, address: str) -> None:
         """Usually its job is alive. If not, it is of an older release, and commits its saves by itself."""
         status = admin.inquire(address, self._run.timeout / 2, settle=True)
         if status and status.orphaned:
-            self._addresses.add(address)
+            self.addresses.add(address)
 
     def give_back(self) -> None:
         """They take up their rescue again."""
-        while self.leases:
-            self.leases.pop().close()
+        leases, self.leases = self.leases, []
+        for lease in leases:
+            lease.close()
 
     def await_rescue(self) -> None:
         self.give_back()
-        for address in self._addresses:
+        for address in self.addresses:
             admin.await_rescue(address, _PATIENCE_FOR_A_RESCUE, self._run.timeout / 2)
 
     def dismiss(self) -> None:
-        """They exit, and their memory is freed."""
-        with suppress(KeyError):
-            while True:
-                admin.dismiss(self._addresses.pop())
+        """Have them exit, and wait for that: only then does their memory show as free."""
+        self._lease(self.addresses)  # One that is not leased would first finish its rescue.
+        for address in self.addresses:
+            admin.dismiss(address)
         self.give_back()
+        deadline = time.monotonic() + _PATIENCE_FOR_AN_EXIT
+        while self.addresses.intersection(protocol.addresses(self._run.url)) and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
-def search(run: Run, world: World, what: str, orphans: OrphanedAgents, local_dir: str | None) -> NearbySaves:
+def search(
+    run: Run, world: World, what: str, orphans: OrphanedAgents, local_dir: str | None
+) -> tuple[Findings, NearbySaves]:
     """All ranks call this, before the job lists the run's commits."""
     findings, copies = _look(run, world, what, orphans, local_dir, may_wait=True)
     if findings.awaits_rescue:
         with world.main.exchange(what):
             orphans.await_rescue()
         findings, copies = _look(run, world, what, orphans, local_dir, may_wait=False)
+    if _lacks_copies(world, findings.saves, copies):
+        # The last job's ranks have died between this rank's look and that of the node's first, which speaks for it.
+        copies = _copies_on_host(run, orphans, local_dir)
     nearby = NearbySaves(world, findings.name, findings.saves, copies)
-    by_attempt = {save.attempt: save for save in findings.saves}
-    nearby.uncommitted = [
-        Uncommitted(by_attempt[attempt], lineage) for attempt, lineage in findings.uncommitted
-    ]
-    return nearby
+    nearby.set_uncommitted(findings.uncommitted)
+    return findings, nearby
 
 
 def own_saves(world: World, what: str, address: str) -> NearbySaves:
@@ -102,21 +116,38 @@ def own_saves(world: World, what: str, address: str) -> NearbySaves:
             copies = lease.copies
             lease.close()
         saves = _put_together(world, exchange.gather(holdings_of(world, copies), list[Holding]))
-        findings = exchange.broadcast(_Findings(os.urandom(6).hex(), saves, []), _Findings)
+        findings = exchange.broadcast(Findings(os.urandom(6).hex(), saves, [], []), Findings)
     return NearbySaves(world, findings.name, findings.saves, copies)
 
 
 def _look(
     run: Run, world: World, what: str, orphans: OrphanedAgents, local_dir: str | None, *, may_wait: bool
-) -> tuple[_Findings, list[PartCopy]]:
+) -> tuple[Findings, list[PartCopy]]:
     with world.main.exchange(what) as exchange:
-        copies = orphans.lease()  # First: a dead job's agent unlocks its folder before it lends.
         if local_dir:
             check_local_dir(local_dir, run.url, run.timeout)
-            copies += find_parts(local_dir, run.url, run.timeout)
+        copies = _copies_on_host(run, orphans, local_dir)
         saves = _put_together(world, exchange.gather(holdings_of(world, copies), list[Holding]))
         findings = _judge(run, saves, may_wait=may_wait) if exchange.leads else None
-        return exchange.broadcast(findings, _Findings), copies
+        return exchange.broadcast(findings, Findings), copies
+
+
+def _copies_on_host(run: Run, orphans: OrphanedAgents, local_dir: str | None) -> list[PartCopy]:
+    copies = orphans.lease()  # First: a dead job's agent unlocks its folder before it lends.
+    if local_dir:
+        copies += find_parts(local_dir, run.url, run.timeout)
+    return copies
+
+
+def _lacks_copies(world: World, saves: list[FoundSave], copies: list[PartCopy]) -> bool:
+    """Whether this rank has not found all that its node is said to hold."""
+    found = {(copy.summary.attempt, copy.summary.rank, copy.tier) for copy in copies}
+    return any(
+        holder == world.node and (save.attempt, rank, tier) not in found
+        for save in saves
+        for rank, part in save.parts.items()
+        for holder, tier in part.copies
+    )
 
 
 def _put_together(world: World, holdings_by_rank: Sequence[list[Holding]]) -> list[FoundSave]:
@@ -126,23 +157,32 @@ def _put_together(world: World, holdings_by_rank: Sequence[list[Holding]]) -> li
     return find_saves({node: holdings_by_rank[ranks[0]] for node, ranks in enumerate(world.nodes)})
 
 
-def _judge(run: Run, saves: list[FoundSave], *, may_wait: bool) -> _Findings:
-    """On rank 0. A job's mark proves that its saves belong to this run, and not to an earlier one at this URL."""
+def newer_than_commits(run: Run, saves: Sequence[FoundSave]) -> list[tuple[Attempt, Lineage]]:
+    """Those of the saves that the run has not gone beyond, each with what its commit would follow.
+
+    A job's mark proves that its saves belong to this run, and not to an earlier one at this URL.
+    """
     marked = set(filter(run.shows_job, {save.attempt.job for save in saves}))
     eligible = [save for save in saves if save.attempt.job in marked]
     commits = commits_since(run, min(save.summary.lineage.head for save in eligible)) if eligible else {}
+    return [(save.attempt, lineage) for save in eligible if (lineage := lineage_of(save.summary, commits))]
+
+
+def _judge(run: Run, saves: list[FoundSave], *, may_wait: bool) -> Findings:
+    """On rank 0."""
+    lineages = dict(newer_than_commits(run, saves))
+    jobs = {attempt.job for attempt in lineages}
 
     def age(save: FoundSave) -> tuple[int, str, int]:
         """A later job's save is the better one, even at a lower step: its script may have been changed."""
-        return len(marked.intersection(save.summary.earlier_jobs)), save.attempt.job, save.attempt.number
+        return len(jobs.intersection(save.summary.earlier_jobs)), save.attempt.job, save.attempt.number
 
     uncommitted = []
     not_whole = []
-    for save in sorted(eligible, key=age, reverse=True):
-        lineage = lineage_of(save.summary, commits)
-        if lineage and save.is_whole:
-            uncommitted.append((save.attempt, lineage))
-        elif lineage and not uncommitted:
+    for save in sorted((save for save in saves if save.attempt in lineages), key=age, reverse=True):
+        if save.is_whole:
+            uncommitted.append((save.attempt, lineages[save.attempt]))
+        elif not uncommitted:
             not_whole.append(save)
 
     # With replicas, every save that was acknowledged is whole without any one node. Nobody is waited for then.
@@ -150,7 +190,20 @@ def _judge(run: Run, saves: list[FoundSave], *, may_wait: bool) -> _Findings:
     awaits_rescue = may_wait and any(may_be_rescued(run, save) for save in unreplicated)
     if not_whole and not awaits_rescue:
         _tell_of_loss(not_whole[-1])
-    return _Findings(os.urandom(6).hex(), saves, uncommitted, awaits_rescue)
+    whole_elsewhere = [save.attempt for save in not_whole if not _has_heard_all_nodes(save, saves)]
+    return Findings(os.urandom(6).hex(), saves, uncommitted, whole_elsewhere, awaits_rescue)
+
+
+def _has_heard_all_nodes(save: FoundSave, saves: list[FoundSave]) -> bool:
+    """Whether as many nodes hold something of the save's job as that job had."""
+    holders = {
+        holder
+        for other in saves
+        if other.attempt.job == save.attempt.job
+        for part in other.parts.values()
+        for holder, _ in part.copies
+    }
+    return len(holders) >= save.summary.nodes
 
 
 def _tell_of_loss(save: FoundSave) -> None:

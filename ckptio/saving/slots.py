@@ -60,6 +60,9 @@ class Slots:
         ]
         protected = self._protected()
         usable = [slot for slot in at_rest if protected is None or self.saves.get(slot) is not protected]
+        if self.replicas:  # The pages of a new buffer cost far more than the copy, so the third is a reserve.
+            newest = max(range(self.count), key=self._number_in)
+            usable = [slot for slot in usable if slot in self.saves and slot != newest] or usable
         return min(usable, key=self._number_in, default=None)
 
     def _protected(self) -> InFlightSave | None:

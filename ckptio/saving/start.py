@@ -28,8 +28,8 @@ class Wishes(NamedTuple):
     autoresume: bool
     agent_options: Mapping[str, Any] | None
     """The storage options for the agents, or `None` if the job wants no agents."""
-    tiers: tuple[int | None, bool]
-    """`replicas`, and whether there is a `local_dir`."""
+    replicas: int | None
+    local_dir: str | None
 
 
 class _Arrival(NamedTuple):
@@ -37,7 +37,8 @@ class _Arrival(NamedTuple):
 
     url: str
     why_no_agent: str | None
-    tiers: tuple[int | None, bool]
+    replicas: int | None
+    local_dir: str | None
 
 
 class OpenedRun(NamedTuple):
@@ -56,7 +57,9 @@ def open_run(run: Run, world: World, what: str, wishes: Wishes, *, has_snapshots
     """All ranks call this, and learn what rank 0 has found. `has_snapshots` says that a dead job has left some."""
     with world.main.exchange(what) as exchange:
         why_no_agent = None if wishes.agent_options is None else _why_no_agent(run, wishes.agent_options)
-        arrivals = exchange.gather(_Arrival(sendable(run.url), why_no_agent, wishes.tiers), _Arrival)
+        local_dir = wishes.local_dir and sendable(wishes.local_dir)
+        arrival = _Arrival(sendable(run.url), why_no_agent, wishes.replicas, local_dir)
+        arrivals = exchange.gather(arrival, _Arrival)
         opened = None
         if exchange.leads:
             _refuse_disagreement(world, arrivals)
@@ -69,7 +72,12 @@ def _refuse_disagreement(world: World, arrivals: list[_Arrival]) -> None:
         urls = sorted({arrivals[rank].url for rank in ranks})
         if len(urls) > 1:
             raise ConfigError(f"The ranks were given different URLs: {listed(urls)}. All need the same one.")
-    if len({arrival.tiers for arrival in arrivals}) > 1:
+        folders = sorted(set(filter(None, (arrivals[rank].local_dir for rank in ranks))))
+        if (
+            len(folders) > 1
+        ):  # The agent writes to the first rank's, and after a crash the others would not find it.
+            raise ConfigError(f"The ranks of one node need the same `local_dir`, but have {listed(folders)}.")
+    if len({(arrival.replicas, bool(arrival.local_dir)) for arrival in arrivals}) > 1:
         raise ConfigError("All ranks need the same `replicas`, and either all or none need a `local_dir`.")
 
 

@@ -20,11 +20,6 @@ class WritePath(ABC):
     """
 
     @property
-    def has_buffers(self) -> bool:
-        """Whether there is memory for a staging buffer."""
-        return False
-
-    @property
     def is_short_of_memory(self) -> bool:
         """Whether it would keep more buffers or replicas if it could."""
         return False

@@ -285,8 +285,10 @@ def list_folders(local_dir: str, url: str, timeout: float, *, living: bool) -> l
     return _on_disk("list", run, timeout, list_all)
 
 
-def remove_dead_jobs(local_dir: str, url: str, but: str, timeout: float = DEFAULT_TIMEOUT) -> None:
-    """Delete what this run's dead jobs have left, except the job `but`. A failure only gives a warning.
+def remove_dead_jobs(
+    local_dir: str, url: str, but: str, timeout: float = DEFAULT_TIMEOUT, only: Collection[str] | None = None
+) -> None:
+    """Delete what this run's dead jobs have left, or `only` some, but never `but`. A failure only gives a warning.
 
     This user's dead jobs of other runs go too, once they have not written for a week.
     """
@@ -296,7 +298,8 @@ def remove_dead_jobs(local_dir: str, url: str, but: str, timeout: float = DEFAUL
         for folder in folders.node_folders(run):
             with _passing_over(folder), folders.visiting(folder) as (descriptor, is_dead):
                 if run == this_run:
-                    is_due = _job_and_node(folder)[0] != but
+                    job, _ = _job_and_node(folder)
+                    is_due = job != but and (only is None or job in only)
                 else:
                     is_due = time.time() - os.fstat(descriptor).st_mtime > _WEEK
                 if is_dead and is_due:

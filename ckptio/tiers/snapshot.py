@@ -31,9 +31,18 @@ _MOST_RACES = 3
 
 
 def first_intact_record(copies: Sequence[PartCopy], summary: PartSummary) -> PartRecord:
+    return _first_intact(copies, summary)[1]
+
+
+def first_intact_copy(copies: Sequence[PartCopy], summary: PartSummary) -> PartCopy:
+    """The nearest copy whose record is intact."""
+    return _first_intact(copies, summary)[0]
+
+
+def _first_intact(copies: Sequence[PartCopy], summary: PartSummary) -> tuple[PartCopy, PartRecord]:
     for copy in copies:
         try:
-            return copy.record()
+            return copy, copy.record()
         except CheckpointError as error:
             log.warning("Passing over %s. %s", copy, error)
     raise _no_intact_copy(summary.attempt, f"the record of rank {summary.rank}")
