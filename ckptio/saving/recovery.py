@@ -75,6 +75,8 @@ class Recovery:
         self._orphans = OrphanedAgents(run, world.job)
         self._has_saved = False
         """Whether the job has begun a save of its own."""
+        self._is_superseded = False
+        """Whether one has ended well."""
         self._status = RecoveryStatus.FOUND
         self._changing = threading.Lock()
         """Held to change the status."""
@@ -139,6 +141,7 @@ class Recovery:
                 self._commit_in_turn(wanted, attempts, committer)
             finally:
                 self._move_to(RecoveryStatus.HOLDING, [RecoveryStatus.COMMITTING])
+                self._free_if_superseded()
                 ended.set_result(None)
 
         return work
@@ -232,12 +235,17 @@ class Recovery:
     def after_save(self, future: Future[Any]) -> None:
         """Once a save of this job has ended well, the dead jobs' are of no more use."""
 
-        def free_if_saved(future: Future[Any]) -> None:
+        def note_end(future: Future[Any]) -> None:
             if not future.exception():
-                self._free([RecoveryStatus.HOLDING, RecoveryStatus.PASSED_OVER])
+                self._is_superseded = True
+                self._free_if_superseded()
 
-        if self._status is not RecoveryStatus.FREED:
-            future.add_done_callback(free_if_saved)
+        if not self._is_superseded:
+            future.add_done_callback(note_end)
+
+    def _free_if_superseded(self) -> None:
+        if self._is_superseded:
+            self._free([RecoveryStatus.HOLDING, RecoveryStatus.PASSED_OVER])
 
     # Freeing
 
@@ -276,16 +284,14 @@ class Recovery:
 
     def close(self, *, finished: bool = False) -> None:
         """What has not been freed stays with the dead jobs' agents, who take up their rescue again."""
-        with self._changing:
-            status, self._status = self._status, RecoveryStatus.CLOSED
+        self._move_to(RecoveryStatus.CLOSED, list(RecoveryStatus))
         if self._freeing:
             self._freeing.join(None if finished else 1)
         self.nearby.close()
         self._orphans.give_back()
         if finished:
             # A script that only reads must spare the job that has died since the search.
-            is_successor = self._has_saved and status is RecoveryStatus.FREED
-            self._clear_disk(None if is_successor else ())
+            self._clear_disk(None if self._is_superseded else ())
 
 
 def _worth_committing(best_first: list[Uncommitted], step: int | None = None) -> list[Uncommitted]:

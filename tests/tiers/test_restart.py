@@ -173,6 +173,21 @@ def test_an_outage_during_the_commit_is_made_up_for(url, then):
     assert not list(disk_of(url, "a").iterdir())
 
 
+def _end_after_an_outage(url):
+    script = Script(url, disk=True)
+    assert script.resume() == 3
+    script.snapshots(4)
+    (url.parent / "fail").write_text("00000003")
+    script.close()
+
+
+def test_a_snapshot_of_the_restart_stands_in_for_a_commit_that_fails(url):
+    on_hosts(ONE, crash, url, disk=True)
+    on_hosts(ONE, _end_after_an_outage, url)
+    assert steps(url) == [4]
+    assert_nothing_is_left(url)
+
+
 def _only_read(url, wanted):
     set_gate(url, "deny")
     script = Script(url, disk=True)
