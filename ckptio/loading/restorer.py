@@ -22,7 +22,7 @@ from ckptio.loading.choice import Chooser
 from ckptio.loading.reading import read_tensors
 from ckptio.log import log
 from ckptio.retention.policy import abandoning
-from ckptio.saving.nearby import NearbySaves, Uncommitted
+from ckptio.saving.nearby import NearbySaves, UncommittedSave
 from ckptio.state.load_context import LoadContext
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
@@ -40,7 +40,7 @@ class LoadResult(NamedTuple):
     info: CheckpointInfo
     lineage: Lineage
     """What the job's next commit follows."""
-    snapshot: Uncommitted | None = None
+    snapshot: UncommittedSave | None = None
     """The dead job's save that was restored, if it has no commit yet."""
 
 

@@ -8,7 +8,7 @@ from ckptio.distributed.world import World
 from ckptio.errors import CorruptError
 from ckptio.format.names import Attempt
 from ckptio.format.records import Commit
-from ckptio.saving.nearby import NearbySaves, Uncommitted
+from ckptio.saving.nearby import NearbySaves, UncommittedSave
 from ckptio.store.run import Run
 from ckptio.store.write.manifests import Published
 from ckptio.threads import on_progress
@@ -27,7 +27,7 @@ class _WriterReport(NamedTuple):
 
 
 def commit_found_save(
-    run: Run, world: World, channel: Channel, nearby: NearbySaves, found: Uncommitted, attempt: Attempt
+    run: Run, world: World, channel: Channel, nearby: NearbySaves, found: UncommittedSave, attempt: Attempt
 ) -> Commit | None:
     """All ranks call this. Gives `None` if the run has gone on without the save.
 
@@ -48,7 +48,7 @@ def commit_found_save(
 
 
 def _write_own_share(
-    run: Run, world: World, nearby: NearbySaves, found: Uncommitted, attempt: Attempt
+    run: Run, world: World, nearby: NearbySaves, found: UncommittedSave, attempt: Attempt
 ) -> _WriterReport:
     save = found.save
     copies_of = partial(nearby.copies_of, save)

@@ -21,7 +21,7 @@ from ckptio.saving.blocking import BlockingPath
 from ckptio.saving.committer import Committer
 from ckptio.saving.failures import Failure, oldest
 from ckptio.saving.in_flight import SaveFuture
-from ckptio.saving.nearby import NearbySaves, Uncommitted
+from ckptio.saving.nearby import NearbySaves, UncommittedSave
 from ckptio.saving.node_agent import NodeAgent
 from ckptio.saving.outage import DEFAULT_LIMIT, LostSave, Outage
 from ckptio.saving.pruner import Pruner
@@ -218,7 +218,7 @@ class Job:
         self._own_saves = own_saves(self._world, what, address) if address else NearbySaves(self._world)
         return self._own_saves
 
-    def after_resume(self, lineage: Lineage, snapshot: Uncommitted | None = None) -> None:
+    def after_resume(self, lineage: Lineage, snapshot: UncommittedSave | None = None) -> None:
         """`lineage` says which commits the restored state descends from. It may be that of a dead job's `snapshot`."""
         recovery = self._recovery
         if snapshot is None:

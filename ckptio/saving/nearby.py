@@ -30,7 +30,7 @@ _LINK_PATIENCE = 15.0
 _HELD_TIERS = (MEMORY, LOCAL_DISK)
 
 
-class Uncommitted(NamedTuple):
+class UncommittedSave(NamedTuple):
     """A whole save that is newer than the storage's checkpoints."""
 
     save: FoundSave
@@ -124,7 +124,7 @@ class NearbySaves:
         self, world: World, name: str = "", saves: Sequence[FoundSave] = (), copies: Iterable[PartCopy] = ()
     ) -> None:
         """`copies` are those on this rank's node. A job uses each `name` once."""
-        self.uncommitted: list[Uncommitted] = []
+        self.uncommitted: list[UncommittedSave] = []
         """Those of the saves that a resume tries before any commit, best first."""
         self.commit_first: Callable[[], None] = lambda: None
         """Commits them, if it can, and then empties `uncommitted`. All ranks call it. The job sets it."""
@@ -142,7 +142,7 @@ class NearbySaves:
 
     def set_uncommitted(self, best_first: Iterable[tuple[Attempt, Lineage]]) -> None:
         self.uncommitted = [
-            Uncommitted(self._saves[self._positions[attempt]], lineage) for attempt, lineage in best_first
+            UncommittedSave(self._saves[self._positions[attempt]], lineage) for attempt, lineage in best_first
         ]
 
     # A checkpoint's data

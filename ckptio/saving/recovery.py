@@ -13,7 +13,7 @@ from ckptio.format.names import Attempt
 from ckptio.log import log
 from ckptio.saving.committer import Committer
 from ckptio.saving.found_commit import commit_found_save
-from ckptio.saving.nearby import NearbySaves, Uncommitted
+from ckptio.saving.nearby import NearbySaves, UncommittedSave
 from ckptio.saving.search import OrphanedAgents, newer_than_commits, search
 from ckptio.store.commit import Lineage
 from ckptio.store.run import Run
@@ -125,7 +125,7 @@ class Recovery:
     # Committing behind training
 
     def commit_behind(
-        self, resumed: Uncommitted, committer: Committer, new_attempt: NewAttempt
+        self, resumed: UncommittedSave, committer: Committer, new_attempt: NewAttempt
     ) -> Callable[[], None]:
         """Gives the work that commits the resumed save, after the saves to storage that came before it."""
         uncommitted = self.nearby.uncommitted
@@ -147,7 +147,7 @@ class Recovery:
         return work
 
     def _commit_in_turn(
-        self, wanted: list[Uncommitted], attempts: list[Attempt], committer: Committer
+        self, wanted: list[UncommittedSave], attempts: list[Attempt], committer: Committer
     ) -> None:
         for found, attempt in zip(wanted, attempts, strict=True):
             try:
@@ -207,7 +207,7 @@ class Recovery:
             self._remove_marks(self.nearby.uncommitted)
             self.nearby.uncommitted = []
 
-    def _remove_marks(self, committed: list[Uncommitted]) -> None:
+    def _remove_marks(self, committed: list[UncommittedSave]) -> None:
         """That calls off the dead jobs' rescue on the nodes that this job does not have."""
         if self._world.rank == 0:
             for job in {found.save.attempt.job for found in committed}:
@@ -294,7 +294,7 @@ class Recovery:
             self._clear_disk(None if self._is_superseded else ())
 
 
-def _worth_committing(best_first: list[Uncommitted], step: int | None = None) -> list[Uncommitted]:
+def _worth_committing(best_first: list[UncommittedSave], step: int | None = None) -> list[UncommittedSave]:
     """Oldest first: what the rescue would commit, and the best save of `step`."""
     oldest_first = best_first[::-1]
     saves = [found.save for found in oldest_first]

@@ -274,10 +274,11 @@ def test_two_scripts_that_resume_one_snapshot_commit_it_once(url):
 
 
 def test_a_snapshot_is_served_to_no_other_run(url):
-    on_hosts(ONE, crash, url, disk=True, committed=[1])
-    copy = shutil.copytree(url, url.parent / "copy")
+    on_hosts(ONE, crash, url, disk=True)
+    eventually((url.parent / "writing").exists)  # The rescue then stands still.
+    copy = shutil.copytree(url, url.parent / "elsewhere" / "run")
+    assert on_hosts(ONE, restart, copy, local_dir=disk_of(url, "a")) == (0, None)
     shutil.rmtree(url)
-    assert on_hosts(ONE, restart, copy, disk=True) == (1, "storage")
     assert on_hosts(ONE, restart, url, disk=True) == (0, None)
     assert steps(url) == []
     assert_nothing_is_left(url)
