@@ -128,10 +128,10 @@ class Recovery:
         self, resumed: UncommittedSave, committer: Committer, new_attempt: NewAttempt
     ) -> Callable[[], None]:
         """Gives the work that commits the resumed save, after the saves to storage that came before it."""
-        uncommitted = self.nearby.uncommitted
-        wanted = _worth_committing(uncommitted[uncommitted.index(resumed) :])
+        from_resumed = self.nearby.uncommitted[self.nearby.uncommitted.index(resumed) :]
+        wanted = _worth_committing(from_resumed)
         self.nearby.uncommitted = wanted[::-1]
-        self._keep_only({found.save.attempt for found in wanted})
+        self._keep_only({found.save.attempt for found in wanted} | _fallbacks(from_resumed))
         self._move_to(RecoveryStatus.COMMITTING, [RecoveryStatus.FOUND])
         attempts = [new_attempt(found.save.attempt.step) for found in wanted]
         committer.outage.last_write = ended = Future[None]()
@@ -292,6 +292,20 @@ class Recovery:
         if finished:
             # A script that only reads must spare the job that has died since the search.
             self._clear_disk(None if self._is_superseded else ())
+
+
+def _fallbacks(best_first: list[UncommittedSave]) -> set[Attempt]:
+    """The saves that would outlast the loss of a node which costs all better ones.
+
+    The crash may have come before the best had its replicas. The acknowledged save must then stay.
+    """
+    fallbacks = set()
+    fatal_nodes = best_first[0].save.sole_holders()
+    for found in best_first[1:]:
+        if not fatal_nodes <= found.save.sole_holders():
+            fallbacks.add(found.save.attempt)
+            fatal_nodes &= found.save.sole_holders()
+    return fallbacks
 
 
 def _worth_committing(best_first: list[UncommittedSave], step: int | None = None) -> list[UncommittedSave]:

@@ -83,6 +83,11 @@ class FoundSave(Struct):
             holder for rank in ranks for holder in {holder for holder, _ in self.parts[rank].copies}
         )
 
+    def sole_holders(self) -> set[int]:
+        """The holders that have a part which no other has."""
+        holders_by_part = [{holder for holder, _ in part.copies} for part in self.parts.values()]
+        return {holder for holders in holders_by_part if len(holders) == 1 for holder in holders}
+
 
 def find_saves(holdings_by_holder: Mapping[int, Iterable[Holding]]) -> list[FoundSave]:
     """Put together what the nodes hold. Each job's saves come in the order in which it made them."""

@@ -4,6 +4,7 @@ import random
 import threading
 from collections import Counter
 from concurrent import futures
+from unittest import mock
 
 import psutil
 import pytest
@@ -219,6 +220,26 @@ def test_the_acknowledged_snapshot_outlasts_later_ones_that_fail(url):
     lose(url, "b")
     assert on_hosts(TWO, restart, url).step == 2
     assert steps(url) == [2]
+
+
+def _crash_with_an_unsent_snapshot(url):
+    script = Script(url, memory_interval=1)
+    set_gate(url, "hold")
+    script.snapshots(1)
+    with mock.patch.object(partners.Partners, "swap", side_effect=CoordinationError("No link.")):
+        assert script.save(2, durable=False).exception()
+
+
+def _resume_and_die(url):
+    return Script(url, memory_interval=1).resume()
+
+
+def test_the_acknowledged_snapshot_outlasts_a_restart_from_one_with_no_replicas(url):
+    on_hosts(TWO, _crash_with_an_unsent_snapshot, url)
+    assert on_hosts(TWO, _resume_and_die, url) == 2
+    lose(url, "a")
+    assert on_hosts(TWO, restart, url).step == 1
+    assert_nothing_is_left(url)
 
 
 def _cut_link_once(url):
