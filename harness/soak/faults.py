@@ -326,6 +326,11 @@ def _damage_the_nearest_copies(cluster, rng):
 
 def _flip(cluster, rng, kind, paths, spans=()):
     """Flip a bit in one of these files, and say whether there was one. `spans` are first bytes to aim at too."""
+    cluster.promises.catch_up()
+    if not max(cluster.promises.committed):
+        return (
+            False  # With damaged snapshots and no commit, every restart would rightly refuse to start anew.
+        )
     with suppress(FileNotFoundError, ProcessLookupError, IndexError, ValueError):
         path = rng.choice(sorted(paths))
         size = path.stat().st_size
