@@ -188,7 +188,6 @@ def restart(workload, rounds):
                 admin.inquire(address, 600, settle=True)  # It commits while a real restart imports torch.
             workload.erase()
             with ckptio.Checkpointer(folder / "run", workload.state) as checkpointer:
-                checkpointer._job.write_path._agent.problem()  # The new agent has started.
                 results.add("restore, against a cold load", "ckptio", timed(checkpointer.resume))
                 assert checkpointer.resumed.source == "memory" and workload.fingerprint() == expected
             spare = [tensor.clone() for tensor in workload.tensors.values()]

@@ -8,7 +8,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from msgspec import msgpack
@@ -88,8 +89,10 @@ class AgentClient:
         self._loss: str | None = None
         """Which process of the node died first, as a message."""
 
-        self._environment = dict(os.environb)
+        self._environment: dict[bytes, bytes] = {}
         """As the agent has it."""
+        self._launcher: threading.Thread | None = None
+        self._is_hurried = threading.Event()
         self._leaving = threading.Lock()
         self._has_left = False
         self._process: subprocess.Popen[bytes] | None = None
@@ -100,29 +103,61 @@ class AgentClient:
         self._listener = start_thread("ckptio-agent", self._listen)
 
     @classmethod
-    def start_agent(cls, address: str, setup: protocol.Setup, events: AgentEvents) -> "AgentClient":
-        """Start the node's agent, without waiting for it.
+    def start_agent(
+        cls, address: str, setup: protocol.Setup, events: AgentEvents, *, delay: float = 0
+    ) -> "AgentClient":
+        """Start the node's agent after `delay` seconds, or at `hurry`. This does not wait for it.
 
         The socket listens before the agent runs, so ranks can connect at once. This rank does so first: the
         agent then always has someone whose death it will notice.
         """
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(address)
-            listener.listen(1024)
-            setup.listener = listener.fileno()
+        with ExitStack() as on_failure:
+            listener = on_failure.enter_context(protocol.listen_at(address))
             client = cls(address, setup.ranks[0], setup.timeout, events)
-            client._process = process = _spawn_agent(setup.listener)
+            if delay:
+                client._launcher = start_thread(
+                    "ckptio-launcher", partial(client._launch, listener, setup, delay)
+                )
+            else:
+                client._launch(listener, setup, delay)
+            on_failure.pop_all()
+        return client
+
+    def _launch(self, listener: socket.socket, setup: protocol.Setup, delay: float) -> None:
+        """If the agent cannot be started, closing the socket tells all its ranks."""
+        self._is_hurried.wait(delay)
+        with listener:
+            if self._has_left:
+                return
+            setup.listener = listener.fileno()
+            self._environment = dict(os.environb)
+            try:
+                self._process = process = _spawn_agent(setup.listener)
+            except OSError as error:
+                self._note_loss(
+                    f"The agent on {socket.gethostname()} could not be started: {error.strerror}."
+                )
+                return
         assert process.stdin is not None
         with suppress(BrokenPipeError), process.stdin:
             process.stdin.write(msgpack.encode(setup))
-        return client
+
+    def hurry(self) -> None:
+        """Start the agent now, if this rank has put that off."""
+        self._is_hurried.set()
+
+    def _await_launch(self) -> None:
+        self.hurry()
+        if self._launcher:
+            self._launcher.join()
 
     def problem(self) -> str | None:
         """Wait for the agent to start. Says why it cannot serve, if it cannot."""
+        self.hurry()
         with self._changed:
             self._changed.wait_for(lambda: self._ready or self._loss, self._timeout)
             if not self._ready:
-                return f"The agent on {socket.gethostname()} did not start."
+                return self._loss or f"The agent on {socket.gethostname()} did not start."
             return self._ready.problem or self._loss
 
     def send(self, message: protocol.Message, fds: Sequence[int] = ()) -> None:
@@ -190,6 +225,7 @@ class AgentClient:
         """End the agent that this rank has started, if any, without a rescue. Its saves fail with `reason`."""
         self._note_loss(reason)
         self._has_left = True
+        self._await_launch()
         if self._process:
             self._process.kill()
             with suppress(subprocess.TimeoutExpired):
@@ -203,6 +239,7 @@ class AgentClient:
 
     def _leave(self, finished: bool) -> None:
         self._has_left = True
+        self._await_launch()
         patience = min(self._timeout, _PATIENCE_AT_THE_END)
         process = self._process
         if process and not self._ready:

@@ -259,16 +259,29 @@ Message = (
 _LENGTH_BYTES = 8
 _SEND_BUFFER = 4 << 20
 _DECODER: "msgpack.Decoder[Message]" = msgpack.Decoder(Message)
-_clients_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_ranks_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
     """A forked loader worker must not keep a socket open: the agent takes its closing as the rank's death."""
-    for sock in _clients_sockets:
+    for sock in _ranks_sockets:
         sock.close()
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+def listen_at(address: str) -> socket.socket:
+    """The socket that a rank makes for its agent."""
+    listener = socket.socket(socket.AF_UNIX)
+    _ranks_sockets.add(listener)
+    try:
+        listener.bind(address)
+        listener.listen(1024)
+    except OSError:
+        listener.close()
+        raise
+    return listener
 
 
 class Connection:
@@ -293,7 +306,7 @@ class Connection:
         except OSError:
             sock.close()
             raise
-        _clients_sockets.add(sock)
+        _ranks_sockets.add(sock)
         return cls(sock)
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:

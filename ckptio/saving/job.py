@@ -78,7 +78,8 @@ class Job:
         except BaseException:
             listeners.close()
             raise
-        self.is_new_run = not (opened.inherited or self._recovery.nearby.uncommitted)
+        self.is_new_run = self._is_new(opened)
+        self._agent = agent
         self.has_agent = agent is not None
 
         self.pruner = None
@@ -126,13 +127,20 @@ class Job:
                 if opened.is_marked:
                     start.check_shared(run, world)
             if options.background and opened.may_use_agents:
-                return opened, NodeAgent(run, world, what, options.storage_options, options.local_dir)
+                will_resume = not self._is_new(opened)
+                agent = NodeAgent(
+                    run, world, what, options.storage_options, options.local_dir, will_resume=will_resume
+                )
+                return opened, agent
             return opened, None
         except BaseException:
             self._recovery.close()
             if world.rank == 0:
                 run.unmark(world.job)
             raise
+
+    def _is_new(self, opened: start.OpenedRun) -> bool:
+        return not (opened.inherited or self._recovery.nearby.uncommitted)
 
     # Saving
 
@@ -234,6 +242,8 @@ class Job:
     def end_resume(self) -> None:
         """Whether it has succeeded or not."""
         self._recovery.end_resume()
+        if self._agent:
+            self._agent.client.hurry()
         if self._own_saves:
             self._own_saves.close()
             self._own_saves = None

@@ -15,6 +15,8 @@ from ckptio.log import log
 from ckptio.store.run import Run
 from ckptio.threads import start_thread
 
+_HEAD_START_OF_A_RESUME = 1.5
+"""Seconds. An agent's imports take as much CPU as to restore a gigabyte from memory."""
 _MOST_BLOCKING_SAVES = 64
 """Between two tries at an agent that keeps failing."""
 _PATIENCE_FOR_A_RESCUE = 15.0
@@ -40,7 +42,14 @@ class NodeAgent:
     """The connection to the present agent. A save keeps the one that it began with."""
 
     def __init__(
-        self, run: Run, world: World, what: str, storage_options: Mapping[str, Any], local_dir: str | None
+        self,
+        run: Run,
+        world: World,
+        what: str,
+        storage_options: Mapping[str, Any],
+        local_dir: str | None,
+        *,
+        will_resume: bool,
     ) -> None:
         """Each node's first rank starts the agent, and then the others connect to it."""
         self._run = run
@@ -58,7 +67,7 @@ class NodeAgent:
         self._watchdog: threading.Thread | None = None
         try:
             with world.main.exchange(what):
-                self._start_on_first_rank()
+                self._start_on_first_rank(delay=_HEAD_START_OF_A_RESUME if will_resume else 0)
             with world.main.exchange(what):
                 self._connect_other_ranks()
         except BaseException:
@@ -66,7 +75,7 @@ class NodeAgent:
                 self.client.leave(finished=True)
             raise
 
-    def _start_on_first_rank(self) -> None:
+    def _start_on_first_rank(self, delay: float = 0) -> None:
         run, world = self._run, self._world
         if world.rank != world.node_ranks[0]:
             return
@@ -82,7 +91,7 @@ class NodeAgent:
             ranks=world.node_ranks,
             local_dir=os.fsencode(self._local_dir) if self._local_dir else None,
         )
-        self.client = AgentClient.start_agent(self._address, setup, self._events)
+        self.client = AgentClient.start_agent(self._address, setup, self._events, delay=delay)
 
     def _connect_other_ranks(self) -> None:
         world = self._world

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ckptio
 from ckptio.backends.buffers import aligned
 from ckptio.device import pinning
-from ckptio.saving import background, slots, staging_buffer
+from ckptio.saving import background, buffer_pool, slots, staging_buffer
 from harness.ranks import run
 from tests import gpusim
 from tests.support.gates import gated, warnings_logged
@@ -312,7 +312,7 @@ def test_a_save_needs_none_of_the_memory_of_a_full_gpu(url):
 
 def _replicas_that_part(url, durable, largest_standby):
     """They are equal at the first two saves. Gives the sizes of four, in copies of the state."""
-    background.LARGEST_STANDBY = largest_standby
+    buffer_pool.LARGEST_STANDBY = largest_standby
     use_small_chunks()
     torch.manual_seed(0)
     wide = torch.randn(600, 1000).to(own_gpu())

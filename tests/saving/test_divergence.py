@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 import ckptio
 from ckptio.cli import main
-from ckptio.saving import background, committer, slots, snapshot_guard
+from ckptio.saving import agent_writes, background, committer, slots, snapshot_guard, stalls
 from ckptio.store.write.divergence import FloatSpan, has_diverged
 from ckptio.tensors.flatten import DTYPES
 from harness.ranks import Died, outcomes, run
@@ -261,7 +261,7 @@ def _peer_dies_before_its_check(url):
         return scan(*arguments)
 
     scan, calls = snapshot_guard.has_diverged, count()
-    snapshot_guard.has_diverged, background._PATIENCE_FOR_A_CHECK = scan_or_die, 0.1
+    snapshot_guard.has_diverged, stalls.PATIENCE = scan_or_die, 0.1
     _save(url, "sS", leave)
 
 
@@ -319,13 +319,13 @@ def _diverging_behind_slow_commits(url):
     snapshot_guard.SnapshotGuard.check_before_overwriting = lambda *args: (check(*args), may_commit.set())
     model, table = torch.nn.Linear(4, 4), torch.zeros(1 << 20)
     state = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "table": table}
-    bases, hand_over = {}, background.BackgroundPath._hand_over
+    bases, hand_over = {}, agent_writes.AgentWrites.hand_over
 
     def note_base(self, save, *args, **kwargs):
         bases[save.step] = save.write_plan.lineage.head
         hand_over(self, save, *args, **kwargs)
 
-    background.BackgroundPath._hand_over = note_base
+    agent_writes.AgentWrites.hand_over = note_base
     with ckptio.Checkpointer(url, state, incremental=True, keep_last=1, memory_interval=100) as checkpointer:
         may_commit.set()
         checkpointer.save(1).result()
