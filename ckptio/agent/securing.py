@@ -11,7 +11,7 @@ from ckptio.agent import protocol
 from ckptio.agent.saves import HeldPart
 from ckptio.agent.shelf import Shelf
 from ckptio.errors import CheckpointError, CoordinationError, CorruptError
-from ckptio.threads import on_progress, start_thread
+from ckptio.threads import ThreadPool, on_progress, start_thread
 from ckptio.tiers.disk import NodeFolder
 
 Reply = Callable[[protocol.Message], None]
@@ -28,11 +28,24 @@ class Keeper:
         self._shelf = shelf
         self._note_progress = note_progress
         self._is_closed = False
+        self._sealer = ThreadPool("ckptio-sealer")
         self._lock = threading.Lock()
         """Guards the next three attributes."""
         self._folder: NodeFolder | None = None
         self._newest_on_disk = 0
         self._numbers_on_disk: set[int] = set()
+
+    def seal_when_complete(self, number: int, rank: int) -> None:
+        """Give a snapshot its checksums, though no rank has asked. It may lie in its buffer for long."""
+        save = self._shelf.save(number)
+        part = save.parts.get(rank) if save else None
+
+        def seal_unless_given_up() -> None:
+            if part and self._shelf.holds(part):
+                part.seal(self._setup.timeout)
+
+        if part and part.stream.complete and not part.summary.durable:
+            self._sealer.submit(seal_unless_given_up)
 
     def seal(self, request: protocol.Seal, rank: int, reply: Reply) -> None:
         """Answer with `Sealed`, and then with `Kept`."""
@@ -129,6 +142,7 @@ class Keeper:
     def close(self, *, finished: bool) -> None:
         """The ranks have gone. The files stay for a restart, unless the run has `finished`."""
         self._is_closed = True
+        self._sealer.stop(wait=False)
         if finished and self._setup.local_dir:
             with self._lock, suppress(CheckpointError):
                 self._open_folder().remove()

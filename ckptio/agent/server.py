@@ -8,6 +8,7 @@
 | One for each admin client | Answers its request |
 | Writer | Writes the queued saves, one at a time, and tells the ranks |
 | Keeper, one for each part | Secures it (securing.py) |
+| Sealer | Computes the checksums of snapshots that no rank secures |
 | Rescuer | After a crash, commits what it can (rescue.py) |
 """
 
@@ -191,8 +192,10 @@ class Agent:
             case protocol.Handover():
                 with self._changed:
                     self._queue_if_due(shelf.add_own(message, fds[0]))
+                self._keeper.seal_when_complete(message.summary.attempt.number, rank)
             case protocol.Advance(number, ready) if (save := shelf.save(number)) and rank in save.parts:
                 save.parts[rank].stream.advance(ready)
+                self._keeper.seal_when_complete(number, rank)
             case protocol.Persist(number):
                 self._persist(number, rank)
             case protocol.Seal():

@@ -32,7 +32,7 @@ class Snapshot:
     copies: list[Copy]
     """Those that no fault has touched since the step was trained. Each rank's nearest comes first."""
     is_secured: bool
-    """Whether it goes beyond its node's memory. If not, it gets its checksums only after a crash, and each rank's
+    """Whether it goes beyond its node's memory. If not, its future does not wait for its checksums, and each rank's
     future speaks for that rank alone."""
     told: set[int] = field(default_factory=set)
     """The ranks whose futures have completed."""

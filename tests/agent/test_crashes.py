@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -20,6 +20,7 @@ from ckptio.agent import admin, protocol
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.read.verify import Verifier
 from ckptio.store.run import Run
+from harness import nodes
 from harness.ranks import Died, Job, outcomes, run
 from tests.support.gates import gated
 from tests.support.training import assert_same, build, die, eventually, gather, own_agent, rank, steps, train
@@ -181,6 +182,27 @@ def test_damaged_memory_is_noticed_and_storage_is_read_instead(url):
             if "ckptio-staging" in os.readlink(link):
                 with open(link, "r+b") as memory:
                     memory.write(b"\x01")
+    assert run(1, _restart, url) == [(1, "storage")]
+
+
+def _damaged_before_the_crash(url):
+    state = {"w": _value(1)}
+    with ckptio.Checkpointer(url, state) as checkpointer:
+        checkpointer.save(1).result()
+        state["w"].copy_(_value(2))
+        checkpointer.save(2, durable=False).result()
+
+        def is_sealed():
+            with closing(admin.Lease(*protocol.addresses(str(url)), checkpointer._world.job, 60)) as lease:
+                return any(copy.summary.record_digest for copy in lease.copies)
+
+        eventually(is_sealed)
+        nodes.flip_in_buffers(psutil.Process(), nodes.STAGING)
+        die()
+
+
+def test_a_snapshot_with_no_other_copy_has_its_checksums_before_the_crash(url):
+    assert outcomes(1, _damaged_before_the_crash, url) == [KILLED]
     assert run(1, _restart, url) == [(1, "storage")]
 
 
