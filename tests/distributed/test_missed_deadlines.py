@@ -289,15 +289,15 @@ def _late_in_the_commit(url, late):
 
         def lose_patience():
             if store.check(["held up"]):
-                committer._channel.timeout = IMPATIENT
+                committer.channel.timeout = IMPATIENT
 
         if rank() == late:
             setattr(owner, name, held_up)
         else:
-            committer._channel.watch = lose_patience
+            committer.channel.watch = lose_patience
         with pytest.raises(MissedDeadlineError) as raised:
             checkpointer.save(1)
-        committer._channel.timeout = PATIENT
+        committer.channel.timeout = PATIENT
         store.delete_key("held up")
         if rank() != late:
             dist.barrier()

@@ -2,6 +2,7 @@
 
 import shutil
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import ckptio
 from ckptio.backends.posix import PosixBackend
 from ckptio.store import commit as committing
-from ckptio.store.read.reader import CheckpointReader
 from ckptio.store.write import incremental
+from harness import nodes
 from harness.ranks import Died, outcomes, run
 from tests.store import runs
 from tests.store.faults.forgery import Forgery
@@ -279,16 +280,18 @@ def test_a_restart_from_memory_survives_a_damaged_shared_file_and_heals_the_run(
     assert problems(url) == []
 
 
-def test_a_piece_in_memory_is_checked_against_its_digest(url, caplog):
-    with job(url, {"w": torch.ones(100, dtype=torch.uint8)}) as checkpointer:
-        save(checkpointer, 1)
-    checkpoint, into = opened(url), memoryview(bytearray(10))
-    reader = CheckpointReader(
-        checkpoint, {checkpoint.rank(0).section.pieces.digest[0]: memoryview(bytes(100))}
-    )
-    reader.read([(0, 20, into)])
-    assert (bytes(into), reader.sources) == (b"\1" * 10, {"storage"})
-    assert "in memory is damaged" in caplog.text
+def _goes_back_to_damaged_memory(url):
+    state = {"w": torch.ones(100, dtype=torch.uint8)}
+    with ckptio.Checkpointer(url, state, incremental=True) as checkpointer:
+        checkpointer.save(1).result()
+        assert (checkpointer.resume(), checkpointer.resumed.source) == (1, "memory")
+        nodes.flip_in_buffers(psutil.Process(), nodes.STAGING)
+        assert (checkpointer.resume(), checkpointer.resumed.source) == (1, "storage")
+    assert state["w"].eq(1).all()
+
+
+def test_an_incremental_save_in_memory_is_checked_too(url):
+    run(1, _goes_back_to_damaged_memory, url)
 
 
 @pytest.mark.parametrize(

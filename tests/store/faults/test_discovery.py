@@ -277,7 +277,8 @@ def test_a_folder_that_is_not_shared_is_found_out_at_the_start(tmp_path, backgro
 
 
 @pytest.mark.parametrize(("method", "file"), [("get", "index.json"), ("get", "node-"), ("open", ".data")])
-def test_a_reader_whose_checkpoint_is_pruned_under_it(folder, monkeypatch, method, file):
+@pytest.mark.parametrize("step", [1, None])
+def test_a_reader_whose_checkpoint_is_pruned_under_it(folder, monkeypatch, method, file, step):
     read, pending = getattr(PosixBackend, method), [2]
     with job(folder, keep_last=1) as writer:
         save(writer, 1)
@@ -288,6 +289,7 @@ def test_a_reader_whose_checkpoint_is_pruned_under_it(folder, monkeypatch, metho
             return read(backend, path, *args)
 
         monkeypatch.setattr(PosixBackend, method, late)
-        with pytest.raises(ckptio.NotFoundError, match=r"step 1 .* deleted while it was being read"):
-            ckptio.load(folder)
-    assert_state(ckptio.load(folder), 2)
+        if step:
+            with pytest.raises(ckptio.NotFoundError, match=r"step 1 .* deleted while it was being read"):
+                ckptio.load(folder, step=step)
+        assert_state(ckptio.load(folder), 2)
