@@ -57,6 +57,8 @@ class Setup(Struct):
     ranks: list[int]
     """Those of this node."""
     local_dir: bytes | None = None
+    marked_job: str | None = None
+    """The job whose mark the ranks have seen. If that is a dead one, this job leaves its own before that one goes."""
     listener: int = -1
     """The descriptor of the listening socket, which the agent inherits."""
 

@@ -82,7 +82,8 @@ class Agent:
 
     def _look_for_job(self, run: Run) -> None:
         """One URL can lead the agent elsewhere than the ranks, and its files would then be missing."""
-        self._has_seen_job = run.shows_job(self._setup.job)
+        jobs = dict.fromkeys(filter(None, [self._setup.marked_job, self._setup.job]))
+        self._has_seen_job = any(map(run.shows_job, jobs))
         if not self._has_seen_job:
             self._problem = (
                 f"The agent on {socket.gethostname()} does not see the file that this job has just written to "

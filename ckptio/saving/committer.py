@@ -60,11 +60,11 @@ class Committer:
         """Whether the run has checkpoints, and the job has not said which of them it goes on from."""
         self._patience = BlockingPatience()
 
-    def follow(self, lineage: Lineage) -> None:
-        """The state now is that of a commit, or of none."""
+    def follow(self, lineage: Lineage, *, renews_marks: bool = True) -> None:
+        """The state now is that of a commit, of a snapshot, or of neither. The run's folder may have been emptied."""
         self.lineage = lineage
         self._has_ignored_commits = False
-        if self._pruner:
+        if self._pruner and renews_marks:
             self._pruner.after_resume()
 
     def inherit(self, commit: Commit) -> None:

@@ -4,11 +4,12 @@
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
+from ckptio.distributed.channel import Channel
 from ckptio.distributed.world import World
 from ckptio.errors import CheckpointError, CoordinationError
 from ckptio.listeners import Listeners
@@ -71,6 +72,7 @@ class Job:
         self._has_drained = False
         self._has_finished = False
         self._own_saves: NearbySaves | None = None
+        self._mark = start.JobMark(run, world)
 
         try:
             self._recovery = Recovery(run, world, what, options.local_dir)
@@ -115,21 +117,26 @@ class Job:
             replicas=options.replicas,
             local_dir=options.local_dir,
         )
+        dead_job = next((found.save.attempt.job for found in self._recovery.nearby.uncommitted), None)
         try:
-            opened = start.open_run(
-                run, world, what, wishes, has_snapshots=bool(self._recovery.nearby.uncommitted)
-            )
+            opened = start.open_run(run, world, what, wishes, self._mark, dead_job)
         except BaseException:
             self._recovery.close()
             raise
         try:
             with world.main.exchange(what):
-                if opened.is_marked:
+                if opened.marked_job == world.job:
                     start.check_shared(run, world)
             if options.background and opened.may_use_agents:
                 will_resume = not self._is_new(opened)
                 agent = NodeAgent(
-                    run, world, what, options.storage_options, options.local_dir, will_resume=will_resume
+                    run,
+                    world,
+                    what,
+                    options.storage_options,
+                    options.local_dir,
+                    opened.marked_job,
+                    will_resume=will_resume,
                 )
                 return opened, agent
             return opened, None
@@ -146,6 +153,7 @@ class Job:
 
     def before_save(self) -> None:
         """A job that saves without a resume first commits the last job's saves, as its agents would have."""
+        self._mark.leave()  # Without it, no restart would take this job's snapshots.
         try:
             if self._recovery.is_pending:
                 self._commit_recovered()
@@ -160,7 +168,13 @@ class Job:
             self._recovery.after_save(future)
 
     def _commit_recovered(self, step: int | None = None) -> None:
+        if self._recovery.is_pending and self._recovery.nearby.uncommitted:
+            self._mark_together(self._world.main)
         self._recovery.commit_now(self.committer, self.saver.next_attempt, step)
+
+    def _mark_together(self, channel: Channel) -> None:
+        """Before any rank writes, or `ckptio gc` would take its files for orphans."""
+        channel.ask_leader("the job's mark", self._mark.leave)
 
     def wait(self) -> None:
         """Wait for this rank's saves and for the pruning, and raise a failure. A rank may call this alone."""
@@ -230,14 +244,20 @@ class Job:
         """`lineage` says which commits the restored state descends from. It may be that of a dead job's `snapshot`."""
         recovery = self._recovery
         if snapshot is None:
+            self._mark.leave()
             self.committer.follow(lineage)
             self.outage.forget()
             recovery.pass_over()
         elif recovery.is_pending:
-            self.committer.follow(lineage)
-            self.write_path.run_in_turn(
-                recovery.commit_behind(snapshot, self.committer, self.saver.next_attempt)
-            )
+            self.committer.follow(lineage, renews_marks=False)
+            commit = recovery.commit_behind(snapshot, self.committer, self.saver.next_attempt)
+
+            def mark_and_commit() -> None:
+                with suppress(CoordinationError):  # The commit meets that too, and reports it.
+                    self._mark_together(self.committer.channel)
+                commit()
+
+            self.write_path.run_in_turn(mark_and_commit)
 
     def end_resume(self) -> None:
         """Whether it has succeeded or not."""

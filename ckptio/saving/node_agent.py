@@ -48,6 +48,7 @@ class NodeAgent:
         what: str,
         storage_options: Mapping[str, Any],
         local_dir: str | None,
+        marked_job: str | None,
         *,
         will_resume: bool,
     ) -> None:
@@ -56,6 +57,7 @@ class NodeAgent:
         self._world = world
         self._storage_options = storage_options
         self._local_dir = local_dir
+        self._marked_job = marked_job
         self._address = protocol.address_of(run.url, world.job, world.node)
         self._events = AgentEvents(world.main.abort, world.storage_pulse.beat, world.replica_pulse.beat)
         self._replacements = 0
@@ -90,6 +92,7 @@ class NodeAgent:
             nodes=len(world.nodes),
             ranks=world.node_ranks,
             local_dir=os.fsencode(self._local_dir) if self._local_dir else None,
+            marked_job=self._marked_job,
         )
         self.client = AgentClient.start_agent(self._address, setup, self._events, delay=delay)
 

@@ -1,5 +1,6 @@
 """The start of a job: look at the run, and leave the job's mark in it."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class _Arrival(NamedTuple):
     why_no_agent: str | None
     replicas: int | None
     local_dir: str | None
+    sees_dead_job: bool
 
 
 class OpenedRun(NamedTuple):
@@ -48,22 +50,60 @@ class OpenedRun(NamedTuple):
     """The commits that were there before this job."""
     earlier_jobs: tuple[str, ...]
     """Those that have marks."""
-    is_marked: bool
-    """Whether the job's mark could be written."""
     may_use_agents: bool
+    marked_job: str | None
+    """The job whose mark the ranks and the agents must see. `None` if there is no such mark."""
 
 
-def open_run(run: Run, world: World, what: str, wishes: Wishes, *, has_snapshots: bool) -> OpenedRun:
-    """All ranks call this, and learn what rank 0 has found. `has_snapshots` says that a dead job has left some."""
+class JobMark:
+    """The job's first mark. Rank 0 tries once to write it, and each commit renews it. Any thread may call `leave`."""
+
+    def __init__(self, run: Run, world: World) -> None:
+        self.error: StorageError | None = None
+        self._run = run
+        self._job = world.job
+        self._is_owed = world.rank == 0
+        self._lock = threading.Lock()
+
+    def leave(self) -> None:
+        with self._lock:
+            if not self._is_owed:
+                return
+            self._is_owed = False
+            try:
+                self._run.mark(self._job)
+            except StorageError as error:
+                self.error = error
+                log.warning("%s Resuming works, but saving probably will not.", error)
+
+
+def open_run(
+    run: Run, world: World, what: str, wishes: Wishes, mark: JobMark, dead_job: str | None
+) -> OpenedRun:
+    """All ranks call this, and learn what rank 0 has found. `dead_job` is one that has left snapshots.
+
+    Every rank may write, and one URL can lead each of them elsewhere. So all must see a mark with a random name. A dead
+    job's will do, and the restart then writes nothing before it trains: writes may be slow just now.
+    """
     with world.main.exchange(what) as exchange:
         why_no_agent = None if wishes.agent_options is None else _why_no_agent(run, wishes.agent_options)
         local_dir = wishes.local_dir and sendable(wishes.local_dir)
-        arrival = _Arrival(sendable(run.url), why_no_agent, wishes.replicas, local_dir)
+        sees_dead_job = dead_job is not None and run.shows_job(dead_job)
+        arrival = _Arrival(sendable(run.url), why_no_agent, wishes.replicas, local_dir, sees_dead_job)
         arrivals = exchange.gather(arrival, _Arrival)
         opened = None
         if exchange.leads:
             _refuse_disagreement(world, arrivals)
-            opened = _mark(run, world, arrivals, _look(run, wishes, has_snapshots=has_snapshots), wishes)
+            sequences = _look(run, wishes, has_snapshots=dead_job is not None)
+            wants_agents = wishes.agent_options is not None and _can_use_agents(arrivals)
+            earlier_jobs = tuple(item.name for item in run.items(names.JOBS)) if wants_agents else ()
+            marked_job = dead_job
+            if not all(arrival.sees_dead_job for arrival in arrivals):
+                mark.leave()
+                marked_job = None if mark.error else world.job
+            # With no mark, saves block until the first commit has renewed it. If writes are denied, they always do.
+            may_use_agents = wants_agents and not isinstance(mark.error, AccessDeniedError)
+            opened = OpenedRun(sequences, earlier_jobs, may_use_agents, marked_job)
         return exchange.broadcast(opened, OpenedRun)
 
 
@@ -73,9 +113,8 @@ def _refuse_disagreement(world: World, arrivals: list[_Arrival]) -> None:
         if len(urls) > 1:
             raise ConfigError(f"The ranks were given different URLs: {listed(urls)}. All need the same one.")
         folders = sorted(set(filter(None, (arrivals[rank].local_dir for rank in ranks))))
-        if (
-            len(folders) > 1
-        ):  # The agent writes to the first rank's, and after a crash the others would not find it.
+        # The agent writes to the first rank's, and after a crash the others would not find it.
+        if len(folders) > 1:
             raise ConfigError(f"The ranks of one node need the same `local_dir`, but have {listed(folders)}.")
     if len({(arrival.replicas, bool(arrival.local_dir)) for arrival in arrivals}) > 1:
         raise ConfigError("All ranks need the same `replicas`, and either all or none need a `local_dir`.")
@@ -94,23 +133,11 @@ def _look(run: Run, wishes: Wishes, *, has_snapshots: bool) -> list[int]:
     return sequences
 
 
-def _mark(
-    run: Run, world: World, arrivals: list[_Arrival], sequences: list[int], wishes: Wishes
-) -> OpenedRun:
-    """On rank 0."""
+def _can_use_agents(arrivals: list[_Arrival]) -> bool:
     reasons = [arrival.why_no_agent for arrival in arrivals if arrival.why_no_agent]
     if reasons:
         log.info("Saves will block, since %s.", reasons[0])
-    wants_agents = wishes.agent_options is not None and not reasons
-    earlier_jobs = tuple(item.name for item in run.items(names.JOBS)) if wants_agents else ()
-    try:
-        run.mark(world.job)
-    except StorageError as error:
-        log.warning("%s Resuming works, but saving probably will not.", error)
-        # An agent serves only once it has seen the mark, which the first commit renews. Until then saves block.
-        may_use_agents = wants_agents and not isinstance(error, AccessDeniedError)
-        return OpenedRun(sequences, earlier_jobs, is_marked=False, may_use_agents=may_use_agents)
-    return OpenedRun(sequences, earlier_jobs, is_marked=True, may_use_agents=wants_agents)
+    return not reasons
 
 
 def _refuse_stray_checkpoints(run: Run) -> None:
@@ -138,7 +165,7 @@ def _why_no_agent(run: Run, options: Mapping[str, Any]) -> str | None:
 
 
 def check_shared(run: Run, world: World) -> None:
-    """Raise unless this rank sees rank 0's mark. Every rank may write, and one URL can lead each of them elsewhere."""
+    """Raise unless this rank sees the mark that rank 0 has left for this job."""
     if world.rank == 0 or run.shows_job(world.job):
         return
     if world.node:

@@ -16,7 +16,7 @@ class GatedBackend(PosixBackend):
 
     A file `hold` beside it stalls writes: all, or those that `only` names. `fail` fails those that it names.
     `deny` refuses them, `slow` makes each take that many seconds, and `kill` ends an agent that tries one.
-    `away` stalls listings too.
+    `away` stalls listings too, and `hold-small` stalls marks and commits.
     """
 
     def __init__(self, url, options, timeout):
@@ -30,6 +30,11 @@ class GatedBackend(PosixBackend):
     def _wait_while_away(self):
         while (self.gates / "away").exists():
             time.sleep(0.005)
+
+    def create(self, path, data):
+        while (self.gates / "hold-small").exists():
+            time.sleep(0.005)
+        return super().create(path, data)
 
     def write(self, path, size, chunks):
         (self.gates / "writing").touch()

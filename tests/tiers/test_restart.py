@@ -414,3 +414,20 @@ def test_the_snapshot_from_before_a_divergence_is_resumed(url):
     lose(url, "b")
     assert on_hosts(TWO, _diverge, url, is_restart=True) == (1, True)
     assert steps(url) == [1, 2]
+
+
+def _resumes_with_no_write_at_all(url):
+    script = Script(url)
+    step = script.resume()
+    set_gate(url, "hold-small", is_closed=False)
+    script.snapshots(step + 1)
+    assert not script.warnings
+    script.close()
+    return step
+
+
+def test_a_restart_writes_not_even_its_mark_before_it_trains(url):
+    on_hosts(TWO, crash, url)
+    (url.parent / "hold-small").touch()
+    assert on_hosts(TWO, _resumes_with_no_write_at_all, url) == 3
+    assert steps(url) == [3]
