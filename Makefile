@@ -41,7 +41,7 @@ test-gpusim: .venv/.dev
 	$(BIN)/python -m tests.gpusim.schedules $(GPU_TESTS)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -q -m slow --ignore tests/cluster
+	$(BIN)/pytest -q $(PARALLEL) -m slow --ignore tests/cluster
 
 test-cluster: .venv/.dev
 	$(BIN)/pytest -q -m slow tests/cluster
