@@ -41,6 +41,7 @@ __all__ = [
     "StateMismatchError",
     "StorageError",
     "events",
+    "export",
     "list_checkpoints",
     "load",
     "register_handler",
@@ -53,6 +54,7 @@ _HOMES = {
     "Checkpointer": "ckptio.checkpointer",
     "Options": "ckptio.config",
     "StateHandler": "ckptio.state.handlers.contract",
+    "export": "ckptio.standalone_export",
     "list_checkpoints": "ckptio.store.catalog",
     "load": "ckptio.standalone_load",
     "resumable": "ckptio.resume.loader",
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
     from ckptio.checkpointer import Checkpointer
     from ckptio.config import Options
     from ckptio.resume.loader import resumable
+    from ckptio.standalone_export import export
     from ckptio.standalone_load import load
     from ckptio.state.as_dicts import ByRank
     from ckptio.state.handlers.contract import StateHandler

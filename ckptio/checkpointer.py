@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from ckptio import events
 from ckptio.config import Config, Options, read_yaml
+from ckptio.config.metadata import without_credentials
 from ckptio.device import accelerator
 from ckptio.device.waits import device_timeout
 from ckptio.distributed.lifeline import Lifeline
@@ -111,6 +112,7 @@ class Checkpointer:
             training=self._training,
             listeners=self._listeners,
             load_path=config.load_path,
+            load_options=config.load_options,
             storage_options=config.storage_options,
         )
 
@@ -204,6 +206,7 @@ class Checkpointer:
             self._job.end_resume()
 
         self.resumed = result.info if result else None
+        self._job.committer.parent = result and (result.parent or result.info.parent)
         resumed_step = result.info.step if result else 0
         self._listeners.emit(
             events.Resumed(resumed_step, result.info) if result else events.NewRun(resumed_step)
@@ -376,4 +379,5 @@ def options_for_job(config: Config) -> JobOptions:
         outage_limit=config.outage_limit,
         late_copy=config.late_copy,
         storage_options=config.storage_options,
+        metadata=without_credentials(config.metadata, config.url, config.load_path, config.storage_options),
     )

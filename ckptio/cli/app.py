@@ -32,6 +32,7 @@ COMMANDS = {
     "import": Command("convert", "import_", "Make a checkpoint from another format."),
     "cp": Command("cp", "cp", "Copy checkpoints to another run, on any storage."),
     "gc": Command("gc", "gc", "Delete old checkpoints and the remains of failed saves."),
+    "check-resume": Command("check_resume", "check_resume", "Prove that a training script resumes exactly."),
     "doctor": Command("doctor", "doctor", "Test a storage, and free what dead jobs left on this host."),
 }
 

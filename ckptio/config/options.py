@@ -14,8 +14,10 @@ from typing import Annotated, Any, Literal, NotRequired, Self, TypedDict
 
 from ckptio.backends.redact import redact_key
 from ckptio.config import parsers
+from ckptio.config.metadata import parse as parse_metadata
 from ckptio.errors import ConfigError
 from ckptio.events import Listener
+from ckptio.loading.load_options import LoadOptions
 from ckptio.retention.policy import Best
 from ckptio.saving.outage import DEFAULT_LIMIT
 from ckptio.store.run import DEFAULT_TIMEOUT
@@ -58,6 +60,7 @@ class CommonOptions(TypedDict, total=False):
     timeout: float | str | timedelta
     outage_limit: float | str | timedelta
     storage_options: Mapping[str, Any] | None
+    metadata: Mapping[str, Any] | None
     listeners: Iterable[Listener] | None
 
 
@@ -90,6 +93,7 @@ class Options(CommonOptions, total=False):
         outage_limit: How long the saves of `maybe_save` may go on failing before it raises: seconds, or a time.
             An hour by default. With 0, it raises at the first failure.
         storage_options: Passed to the fsspec file system of the URL and of `load_path`. Never stored or logged.
+        metadata: Plain data that is stored with each checkpoint and never restored, such as a config or a git hash.
         listeners: Callables that are given each `ckptio.events.Event` of this rank. Not for a YAML file.
     """
 
@@ -106,6 +110,7 @@ class Config:
     url: Annotated[str, parsers.location] = field(repr=False)
     autoresume: Annotated[bool, parsers.switch] = True
     load_path: Annotated[str | None, parsers.location] = field(default=None, repr=False)
+    load_options: Annotated[LoadOptions, LoadOptions] = field(default_factory=LoadOptions)
     hyperparameters: Annotated[str, parsers.hyperparameters] = "match"
     save_interval: Annotated[int | timedelta | None, parsers.interval] = None
     memory_interval: Annotated[int | timedelta | None, parsers.interval] = None
@@ -124,6 +129,7 @@ class Config:
     storage_options: Annotated[Mapping[str, Any], parsers.storage_options] = field(
         default_factory=dict, repr=False
     )
+    metadata: Annotated[dict[str, Any], parse_metadata] = field(default_factory=dict, repr=False)
     listeners: Annotated[tuple[Listener, ...], parsers.listeners] = field(default=(), repr=False)
 
     @classmethod

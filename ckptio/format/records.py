@@ -4,7 +4,7 @@ The parsers raise `CorruptError` with a predicate ("is cut short"); the caller k
 """
 
 from math import prod
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import xxhash
@@ -34,6 +34,21 @@ Metric = float | Literal["nan", "inf", "-inf"]
 T = TypeVar("T")
 
 
+class Parent(Struct, frozen=True):
+    """The checkpoint that a run began from, through `load_path`.
+
+    Attributes:
+        url: The other run, or another tool's file, without credentials.
+        step: The step that was loaded. `None` for another tool's file.
+    """
+
+    url: str
+    step: Count | None
+
+    def __str__(self) -> str:
+        return self.url if self.step is None else f"step {self.step} of {self.url}"
+
+
 class Commit(Struct, kw_only=True, omit_defaults=True, frozen=True):
     """The record that makes an attempt a checkpoint. docs/format.md describes the fields of all records."""
 
@@ -59,6 +74,8 @@ class Commit(Struct, kw_only=True, omit_defaults=True, frozen=True):
     imported: bool = False
     diverged: bool = False
     """A trained parameter holds NaN or infinity, and did not when training began."""
+    metadata: dict[str, Any] = {}
+    parent: Parent | None = None
 
 
 class Copy(Struct, omit_defaults=True, gc=False):

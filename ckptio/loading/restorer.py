@@ -15,7 +15,7 @@ from ckptio.device.waits import device_timeout, wait_for_queued_work
 from ckptio.distributed.world import RankAndSize, World
 from ckptio.errors import CheckpointError, CorruptError, StateMismatchError, sendable
 from ckptio.format import names
-from ckptio.format.records import Commit
+from ckptio.format.records import Commit, Parent
 from ckptio.listeners import Listeners
 from ckptio.loading import mismatches
 from ckptio.loading.choice import Chooser
@@ -42,6 +42,8 @@ class LoadResult(NamedTuple):
     """What the job's next commit follows."""
     snapshot: UncommittedSave | None = None
     """The dead job's save that was restored, if it has no commit yet."""
+    parent: Parent | None = None
+    """The checkpoint that was restored, if it came from `load_path`."""
 
 
 class _Filled(NamedTuple):

@@ -7,7 +7,9 @@ from typing import Any
 
 from ckptio.distributed.world import World
 from ckptio.errors import NotFoundError, StateMismatchError
+from ckptio.format.records import Parent
 from ckptio.listeners import Listeners
+from ckptio.loading.load_options import LoadOptions
 from ckptio.loading.restorer import LoadResult, Restorer
 from ckptio.loading.resume_plan import plan_resume
 from ckptio.loading.sources import restore_any
@@ -32,6 +34,7 @@ class Resumer:
     training: TrainingState
     listeners: Listeners
     load_path: str | None = field(repr=False)
+    load_options: LoadOptions
     storage_options: Mapping[str, Any] = field(repr=False)
 
     def resume(
@@ -73,7 +76,9 @@ class Resumer:
         if self.load_path:
             source = Run(self.load_path, self.storage_options, self.run.timeout)
             result = restore_any(restorer(is_own=False), source, self.load_path, self.storage_options, step)
-            return LoadResult(result.info, fresh_start or Lineage())
+            is_foreign = result.info.sequence == 0
+            parent = Parent(result.info.url, None if is_foreign else result.info.step)
+            return LoadResult(result.info, fresh_start or Lineage(), parent=parent)
         if step is not None:
             raise NotFoundError(f"{self.run.url} has no checkpoint of step {step}. It holds none.")
         return None

@@ -3,6 +3,7 @@
 import time
 from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
+from typing import Any
 
 from ckptio import errors, events
 from ckptio.distributed.world import World
@@ -14,7 +15,7 @@ from ckptio.errors import (
     TornSnapshotError,
 )
 from ckptio.format.names import Attempt
-from ckptio.format.records import Commit
+from ckptio.format.records import Commit, Parent
 from ckptio.listeners import Listeners
 from ckptio.log import log
 from ckptio.retention.policy import abandoning_steps
@@ -49,6 +50,9 @@ class Committer:
         """`inherited` are the commits that were there before this job. Only rank 0 has a `pruner`."""
         self.lineage = Lineage(head=max(inherited, default=0))
         """What the next commit follows."""
+        self.metadata: dict[str, Any] = {}
+        """What each commit records, like `parent`."""
+        self.parent: Parent | None = None
         self.failures = Failures()
         self.outage = outage
         self.channel = world.channel("commit")
@@ -163,6 +167,8 @@ class Committer:
             elapsed=time.time() - save.started,
             metrics=save.metrics,
             source="memory",
+            metadata=self.metadata,
+            parent=self.parent,
         )
 
     def fail(self, save: InFlightSave) -> None:

@@ -52,6 +52,7 @@ class JobOptions:
     outage_limit: float = DEFAULT_LIMIT
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """For the agents."""
+    metadata: dict[str, Any] = field(default_factory=dict)
 
 
 class _Unraised(NamedTuple):
@@ -91,6 +92,7 @@ class Job:
             )
         self.outage = Outage(options.outage_limit)
         self.committer = Committer(run, world, opened.inherited, self.pruner, self.outage, listeners)
+        self.committer.metadata = options.metadata
         self.blocking_path = BlockingPath(run, world, self.committer)
         self.write_path: WritePath = self.blocking_path
         if agent:

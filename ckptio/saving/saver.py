@@ -345,7 +345,16 @@ class Saver:
         pending_commit = None
         if index is not None:
             pending_commit = PendingCommit(
-                attempt, index, self._world.size, size, metrics, started, blocked=0.0, imported=imported
+                attempt,
+                index,
+                self._world.size,
+                size,
+                metrics,
+                started,
+                blocked=0.0,
+                imported=imported,
+                metadata=self._committer.metadata,
+                parent=self._committer.parent,
             )
             pending_commit.take_placement(write_plan.placement)
         self._listeners.emit(events.SaveStarted(step, durable, size))

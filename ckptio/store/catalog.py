@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ckptio.errors import CorruptError, NotFoundError, PrunedError, listed
-from ckptio.format.records import Commit
+from ckptio.format.records import Commit, Parent
 from ckptio.log import log
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
 
@@ -30,6 +30,8 @@ class CheckpointInfo:
             several of these, as in `memory and storage`.
         diverged: Whether a trained parameter had turned NaN or infinite. A snapshot is checked later, and says
             False.
+        metadata: The option `metadata` of the job that saved it.
+        parent: What the run began from, if that was a `load_path`: its `url` and its `step`.
     """
 
     step: int
@@ -43,6 +45,8 @@ class CheckpointInfo:
     metrics: Mapping[str, float] = field(default_factory=dict)
     source: str = "storage"
     diverged: bool = False
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    parent: Parent | None = None
 
     @property
     def rate(self) -> float:
@@ -63,6 +67,8 @@ class CheckpointInfo:
             elapsed=commit.elapsed,
             metrics={name: float(value) for name, value in commit.metrics.items()},
             diverged=commit.diverged,
+            metadata=commit.metadata,
+            parent=commit.parent,
         )
 
 

@@ -4,13 +4,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from math import isfinite, isnan
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptio.errors import AlreadyExistsError, CheckpointError, NotFoundError, StorageError
 from ckptio.format import names, records
-from ckptio.format.records import Commit
+from ckptio.format.records import Commit, Parent
 from ckptio.store import attempts
 from ckptio.store.lost_commits import first_commit
 from ckptio.store.run import Run
@@ -52,7 +53,9 @@ class PendingCommit(Struct):
     diverged: bool = False
     """Known only once the nodes have written."""
     origin: str = ""
-    """As in the commit."""
+    """As in the commit, like `metadata` and `parent`."""
+    metadata: dict[str, Any] = {}
+    parent: Parent | None = None
 
     def take_placement(self, placement: Placement) -> None:
         """Take over what rank 0's placement leaves to the commit."""
@@ -78,6 +81,8 @@ class PendingCommit(Struct):
             origin=self.origin,
             imported=self.imported,
             diverged=self.diverged,
+            metadata=self.metadata,
+            parent=self.parent,
         )
 
 
