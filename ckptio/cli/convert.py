@@ -1,27 +1,22 @@
 """`ckptio export` and `ckptio import`."""
 
-import re
-import time
 from collections.abc import Mapping
+from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
 from ckptio.backends.locations import same_server
-from ckptio.cli.arguments import Json, Step, Target, config_of, run_of, with_checkpoint
+from ckptio.cli.arguments import Json, Step, Target, config_of, run_of
 from ckptio.cli.output import Styled, counted, print_json, say
 from ckptio.config import Config
-from ckptio.convert.exports.export import ExportResult
-from ckptio.convert.exports.export import export as export_checkpoint
 from ckptio.errors import ConfigError, NotFoundError, listed
-from ckptio.log import format_size
+from ckptio.log import format_size, log
+from ckptio.standalone_export import ExportResult
+from ckptio.standalone_export import export as export_checkpoint
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.run import Run
-
-_SIZE = re.compile(
-    r"\s*(?P<number>[0-9]{1,15}(?:\.[0-9]{1,9})?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*", re.IGNORECASE
-)
 
 
 class FormatChoice(StrEnum):
@@ -60,6 +55,20 @@ def export(
         int | None,
         typer.Option("--rank", min=0, metavar="N", help="Where values differed by rank, take this rank's."),
     ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            "--dtype", metavar="TYPE", help="Cast floating-point tensors, as to bfloat16 or float16."
+        ),
+    ] = None,
+    average_last: Annotated[
+        int | None,
+        typer.Option(
+            "--average-last",
+            metavar="N",
+            help="Average the floating-point tensors of the last N checkpoints.",
+        ),
+    ] = None,
     shard_size: Annotated[
         str, typer.Option("--shard-size", metavar="SIZE", help="The most tensor data in a safetensors shard.")
     ] = "5GB",
@@ -79,55 +88,51 @@ def export(
     Examples:
       ckptio export run.yaml my-model/
       ckptio export runs/first s3://bucket/ema.safetensors --key ema --step 500
+      ckptio export runs/first averaged/ --average-last 5 --dtype bf16
       ckptio export runs/first everything.pt
     """
-    started = time.monotonic()
     config = config_of(target)
-
-    def export_one(checkpoint: Checkpoint) -> None:
-        result = export_checkpoint(
-            checkpoint,
-            destination,
-            format.value if format else None,
-            key=key,
-            rank=rank,
-            shard_size=_parse_shard_size(shard_size),
-            untie=untie,
-            overwrite=overwrite,
-            storage_options=_options_for(destination, config),
-        )
-        _report_export(result, checkpoint.commit.step, time.monotonic() - started, as_json)
-
-    with_checkpoint(run_of(config), step, export_one)
-
-
-def _report_export(result: ExportResult, step: int, elapsed: float, as_json: bool) -> None:
-    layout = result.layout
-    size = sum(file.size for file in layout.files)
+    result = export_checkpoint(
+        config.url,
+        destination,
+        format=format.value if format else None,
+        step=step,
+        key=key,
+        rank=rank,
+        dtype=dtype,
+        average_last=average_last,
+        shard_size=shard_size,
+        untie=untie,
+        overwrite=overwrite,
+        progress=True,
+        storage_options=config.storage_options,
+        timeout=config.timeout,
+    )
+    for warning in result.warnings:
+        log.warning("%s", warning)
     if as_json:
-        print_json(
-            {
-                "url": result.url,
-                "format": result.format,
-                "step": step,
-                "key": result.key,
-                "tensors": layout.tensor_count,
-                "tied": layout.tied,
-                "files": [file.path for file in layout.files],
-                "size": size,
-                "elapsed": elapsed,
-            }
-        )
-        return
-    what = f"{result.key!r} of step {step}" if result.key else f"step {step}"
-    tensors = counted(layout.tensor_count, "tensor")
+        print_json(asdict(result))
+    else:
+        _report_export(result)
+
+
+def _report_export(result: ExportResult) -> None:
+    what = f"step {result.step}"
+    if len(result.averaged_steps) > 1:
+        what = f"the average of steps {', '.join(map(str, result.averaged_steps))}"
+    if result.key:
+        what = f"{result.key!r} of {what}"
+    if result.dtype:
+        what += f" as {result.dtype}"
+    tensors = counted(result.tensors, "tensor")
+    files = counted(len(result.files), "file")
     say(
         f"Exported {what} to ",
         Styled(result.url, "bold"),
-        f": {tensors}, {format_size(size)} in {counted(len(layout.files), 'file')}, {elapsed:.2f} s.",
+        f": {tensors}, {format_size(result.size)} in {files}, {result.elapsed:.2f} s.",
     )
-    if layout.tied:
-        ties = (f"{alias} as {kept}" for alias, kept in layout.tied.items())
+    if result.tied:
+        ties = (f"{alias} as {kept}" for alias, kept in result.tied.items())
         say(f"Tied, and stored once: {listed(ties, 4)}.")
 
 
@@ -207,12 +212,3 @@ def _report_import(checkpoint: Checkpoint, source: str, as_json: bool) -> None:
 def _options_for(url: str, config: Config) -> Mapping[str, Any]:
     """The `storage_options` for the other end. The run's hold its credentials, which go to no other server."""
     return config.storage_options if same_server(url, config.url) else {}
-
-
-def _parse_shard_size(text: str) -> int:
-    if match := _SIZE.fullmatch(text):
-        power = "bkmgt".index((match["prefix"] or "b").lower())
-        base = 1024 if match["binary"] else 1000
-        if size := int(float(match["number"]) * base**power):
-            return size
-    raise ConfigError(f"--shard-size must be a size above zero, such as 500MB or 2GiB, not {text!r}.")

@@ -24,12 +24,8 @@ from ckptio.backends.locations import same_server
 from ckptio.backends.posix import PosixBackend
 from ckptio.cli import main
 from ckptio.convert.exports import files
-from ckptio.convert.exports.export import export as export_checkpoint
 from ckptio.convert.exports.torch_save import SaveRecorder
 from ckptio.format.records import digest
-from ckptio.store.catalog import find
-from ckptio.store.read.checkpoint import Checkpoint
-from ckptio.store.run import Run
 from ckptio.tensors.flatten import DTYPES
 from harness.ranks import Died, outcomes, run
 from tests.convert.models import Net, assert_same, every_dtype, save_run, train, wrap
@@ -347,7 +343,7 @@ def test_of_two_exports_at_once_one_is_whole_and_one_is_refused(
     states = [
         {f"w{index}": torch.full((64,), 10.0 * which + index) for index in range(4)} for which in range(2)
     ]
-    runs = [Run(save_run(tmp_path / f"run{which}", state)) for which, state in enumerate(states)]
+    runs = [save_run(tmp_path / f"run{which}", state) for which, state in enumerate(states)]
     start, write = threading.Barrier(2), files.ExportWriter.write
     arrivals, both_there = [], threading.Event()
 
@@ -362,10 +358,9 @@ def test_of_two_exports_at_once_one_is_whole_and_one_is_refused(
         write(*arguments)
 
     def race(run, name):
-        checkpoint = Checkpoint(run, find(run))
         start.wait()
         try:
-            return export_checkpoint(checkpoint, f"{root}/{name}", shard_size=256, overwrite=overwrite)
+            return ckptio.export(run, f"{root}/{name}", shard_size=256, overwrite=overwrite)
         except ckptio.AlreadyExistsError as refusal:
             assert "Another export is writing" in str(refusal)
             return None
@@ -377,7 +372,7 @@ def test_of_two_exports_at_once_one_is_whole_and_one_is_refused(
         exported = list(threads.map(race, runs, names))
     (winner,) = [which for which in range(2) if exported[which]]
     filesystem, path = fsspec.url_to_fs(root, skip_instance_cache=True)
-    assert len(filesystem.find(path)) == len(exported[winner].layout.files)
+    assert len(filesystem.find(path)) == len(exported[winner].files)
     filesystem.get(path, str(tmp_path / "got"), recursive=True)
     got = tmp_path / "got" / names[winner]
     assert_same(read(got) if got.suffix else ckptio.load(got), states[winner])

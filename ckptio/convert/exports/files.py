@@ -6,25 +6,37 @@ its read-ahead thread fills the other.
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
 from posixpath import dirname
 from queue import Empty, LifoQueue
 from threading import Event
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fastcrc import crc32
 
 from ckptio.backends.buffers import aligned
-from ckptio.convert.exports.layout import Crc32Field, ExportFile, ExportLayout, FilePart, TensorRange, size_of
+from ckptio.convert.exports.layout import (
+    Crc32Field,
+    ExportFile,
+    ExportLayout,
+    FilePart,
+    TensorRange,
+    WantedBytes,
+    size_of,
+)
 from ckptio.errors import AlreadyExistsError, StorageError
+from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.progress import progress
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.read.reader import CheckpointReader, copy_bytes
 from ckptio.store.read.whole import fill
 from ckptio.store.run import Run
 from ckptio.threads import ThreadPool, in_parallel, within
+
+if TYPE_CHECKING:
+    from ckptio.convert.exports.conversion import TensorConverter
 
 WINDOW = 16 << 20
 """How many bytes of a file are read, and written, at a time."""
@@ -35,12 +47,37 @@ class _ExportStopped(Exception):
     """Another file of the export has failed."""
 
 
+class _TensorSource:
+    """Gives the bytes of exported tensors, to any thread."""
+
+    def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
+        self._checkpoints = checkpoints
+        self._reader = CheckpointReader(checkpoints[0])
+        self._converter: TensorConverter | None = None
+
+    def prepare(self, layout: ExportLayout) -> None:
+        """Only an export that casts or averages needs torch. It is imported here, where no deadline runs."""
+        if self._converter is None and any(part.tensor.is_converted for part in layout.tensor_ranges):
+            from ckptio.convert.exports import conversion
+
+            self._converter = conversion.TensorConverter(self._checkpoints)
+
+    def fill(self, wanted: Sequence[WantedBytes]) -> None:
+        stored = [
+            (tensor.sources[0], start, into) for tensor, start, into in wanted if not tensor.is_converted
+        ]
+        fill(self._reader, stored)
+        if self._converter:
+            self._converter.fill([each for each in wanted if each.tensor.is_converted])
+
+
 class ExportWriter:
     """Writes the files of one export. After a failure, none of them stays."""
 
-    def __init__(self, checkpoint: Checkpoint, target: Run) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, checkpoints: Sequence[Checkpoint], target: Run, shows_progress: bool) -> None:
+        self._source = _TensorSource(checkpoints)
         self._target = target
+        self._shows_progress = shows_progress
         self._written: list[list[str]] = []
         """For each stage so far, the paths that a failure must delete."""
         self._stopping = Event()
@@ -49,13 +86,25 @@ class ExportWriter:
             # They cost nothing until they are touched.
             self._free_buffers.put([aligned(WINDOW), aligned(WINDOW)])
 
+    def try_casts(self, layout: ExportLayout) -> None:
+        """Raise if a number is too large for its new dtype. This reads the tensors in question, and writes nothing."""
+        self._source.prepare(layout)
+        risky = [part for part in layout.tensor_ranges if part.tensor.may_overflow]
+        risky.sort(
+            key=lambda part: -ITEM_SIZE[part.tensor.dtype]
+        )  # So that no window ends within an element.
+        with self._progress("Checking", sum(part.size for part in risky)) as advance:
+            for window in _fill_windows(self._source, risky, [aligned(WINDOW)] * 2):
+                advance(len(window))
+
     def write(self, layout: ExportLayout) -> None:
+        self._source.prepare(layout)
         target = self._target
         what = f"Writing {target.url}"
         sizes = [file.size for file in layout.files]
         threads = min(_FILES_AT_ONCE, target.backend.threads)
         try:
-            with progress("Exporting", sum(sizes)) as advance:
+            with self._progress("Exporting", sum(sizes)) as advance:
                 for stage in layout.stages:
                     self._written.append([])
                     in_parallel(
@@ -66,6 +115,9 @@ class ExportWriter:
         except BaseException:
             self._undo()
             raise
+
+    def _progress(self, what: str, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        return progress(what, total) if self._shows_progress else nullcontext(lambda count: None)
 
     def _undo(self) -> None:
         self._stopping.set()
@@ -81,7 +133,7 @@ class ExportWriter:
         buffers = self._free_buffers.get()
 
         def chunks() -> Iterator[memoryview]:
-            windows = _fill_windows(CheckpointReader(self._checkpoint), file.parts, buffers)
+            windows = _fill_windows(self._source, file.parts, buffers)
             if size > WINDOW:
                 windows = _read_ahead(windows)
             for window in windows:
@@ -151,17 +203,17 @@ class _PartSlice(NamedTuple):
 
 
 def _fill_windows(
-    reader: CheckpointReader, parts: Sequence[FilePart], buffers: list[memoryview]
+    source: _TensorSource, parts: Sequence[FilePart], buffers: list[memoryview]
 ) -> Iterator[memoryview]:
     """A file's bytes, a window at a time. Each but the last fills an aligned buffer, as direct I/O needs."""
     crcs = {part.part_index: 0 for part in parts if isinstance(part, Crc32Field)}
     for window, slices in _cut_into_windows(parts, buffers):
-        ranges = [
-            (part.tensor, part.start + start, into)
+        wanted = [
+            WantedBytes(part.tensor, part.start + start, into)
             for index, start, into in slices
             if isinstance(part := parts[index], TensorRange)
         ]
-        fill(reader, ranges)
+        source.fill(wanted)
         for index, start, into in slices:
             part = parts[index]
             if isinstance(part, Crc32Field):

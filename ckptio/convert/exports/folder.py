@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from ckptio.backends.contract import Item
@@ -18,7 +19,7 @@ from ckptio.format.records import digest
 from ckptio.log import log
 from ckptio.store import attempts
 from ckptio.store.run import Run
-from ckptio.threads import within
+from ckptio.threads import in_parallel, within
 
 _WRITING = "-writing"
 """Ends the name of an export's second mark, which says that it has won."""
@@ -39,6 +40,25 @@ class ExportFolder(Run):
         """Have one file, or with `None` the folder, to oneself; or raise `AlreadyExistsError`."""
         file_id = digest(os.fsencode(file or ""))[:8]
         mark = f".ckptio-export-{file_id}-{_machine_id()}-{os.getpid()}-{os.urandom(4).hex()}"
+        with self._removed_if_unused(), self._marked(mark, file_id):
+            yield
+
+    @contextmanager
+    def _removed_if_unused(self) -> Iterator[None]:
+        """After a failure, remove the folders on a disk that were made for the export."""
+        path = Path(self.url)
+        on_the_way = [path, *path.parents] if path.is_absolute() else []
+        what = f"Reading {self.url}"
+        new_folders = within(self.timeout, what, lambda: list(filterfalse(os.path.lexists, on_the_way)))
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError, StorageError):  # Another export may be using one by now.
+                in_parallel(os.rmdir, new_folders, 1, self.timeout, f"Deleting {self.url}")
+            raise
+
+    @contextmanager
+    def _marked(self, mark: str, file_id: str) -> Iterator[None]:
         try:
             self._write_mark(mark)
             self._await_turn(mark, file_id)

@@ -5,15 +5,12 @@ from typing import Any
 
 import msgspec
 
-from ckptio.convert.exports.layout import ExportFile, ExportLayout, TensorRange
+from ckptio.convert.exports.layout import ExportFile, ExportLayout, ExportTensor, TensorRange
 from ckptio.convert.exports.selection import Selection
 from ckptio.errors import ConfigError
 from ckptio.format import safetensors
 from ckptio.format.dtypes import ITEM_SIZE
-from ckptio.store.read.whole import WholeTensor
 from ckptio.store.run import Run
-
-SHARD_SIZE = 5_000_000_000
 
 
 def is_weights_file(name: str) -> bool:
@@ -49,23 +46,23 @@ def lay_out(selection: Selection, name: str | None, shard_size: int, untie: bool
     return ExportLayout([files, [ExportFile(safetensors.INDEX, [text.encode()])]], len(tensors), tied)
 
 
-def _choose_tensors(selection: Selection, untie: bool) -> tuple[dict[str, WholeTensor], dict[str, str]]:
+def _choose_tensors(selection: Selection, untie: bool) -> tuple[dict[str, ExportTensor], dict[str, str]]:
     """The tensors to store, and for each key that is left out, the stored key that it is tied to.
 
     Of tied tensors the first is stored, as transformers does. The file's metadata names the others.
     """
-    tensors: dict[str, WholeTensor] = {}
+    tensors: dict[str, ExportTensor] = {}
     tied: dict[str, str] = {}
     first_keys: dict[object, str] = {}
     for key, tensor in selection.tensors("safetensors", flat=True).items():
-        dtype = tensor.copy.dtype
-        if dtype not in safetensors.CODES or (dtype == safetensors.PAIRED and not tensor.copy.shape):
+        dtype = tensor.dtype
+        if dtype not in safetensors.CODES or (dtype == safetensors.PAIRED and not tensor.shape):
             raise ConfigError(
                 f"{tensor.name!r} is {dtype}, which safetensors cannot hold. Use --format torch."
             )
         if key == safetensors.METADATA:
             raise ConfigError(f"safetensors keeps the name {key!r} for itself. Use --format torch.")
-        first_key = first_keys.setdefault(tensor.identity(selection.checkpoint), key)
+        first_key = first_keys.setdefault(tensor.sources[0].identity(selection.checkpoint), key)
         if first_key == key or untie or key == "format":  # The metadata has its own use for "format".
             tensors[key] = tensor
         else:
@@ -73,8 +70,8 @@ def _choose_tensors(selection: Selection, untie: bool) -> tuple[dict[str, WholeT
     return tensors, tied
 
 
-def _split_into_shards(tensors: dict[str, WholeTensor], shard_size: int) -> list[dict[str, WholeTensor]]:
-    shards: list[dict[str, WholeTensor]] = [{}]
+def _split_into_shards(tensors: dict[str, ExportTensor], shard_size: int) -> list[dict[str, ExportTensor]]:
+    shards: list[dict[str, ExportTensor]] = [{}]
     used = 0
     for key, tensor in tensors.items():
         if shards[-1] and used + tensor.size > shard_size:
@@ -85,23 +82,25 @@ def _split_into_shards(tensors: dict[str, WholeTensor], shard_size: int) -> list
     return shards
 
 
-def _file(path: str, tensors: dict[str, WholeTensor], tied: dict[str, str]) -> ExportFile:
+def _file(path: str, tensors: dict[str, ExportTensor], tied: dict[str, str]) -> ExportFile:
     """One file: the size of its header, the header, and the tensors."""
     aliases = {alias: kept for alias, kept in tied.items() if kept in tensors}
     header: dict[str, Any] = {safetensors.METADATA: {"format": "pt", **aliases}}
     ranges = []
     end = 0
     # The format allows no padding, so wider elements go first.
-    for key in sorted(tensors, key=lambda key: -ITEM_SIZE[tensors[key].copy.dtype]):
-        copy = tensors[key].copy
-        shape = (*copy.shape[:-1], copy.shape[-1] * 2) if copy.dtype == safetensors.PAIRED else copy.shape
+    for key in sorted(tensors, key=lambda key: -ITEM_SIZE[tensors[key].dtype]):
+        tensor = tensors[key]
+        shape = (
+            (*tensor.shape[:-1], tensor.shape[-1] * 2) if tensor.dtype == safetensors.PAIRED else tensor.shape
+        )
         header[key] = {
-            "dtype": safetensors.CODES[copy.dtype],
+            "dtype": safetensors.CODES[tensor.dtype],
             "shape": shape,
-            "data_offsets": (end, end + copy.size),
+            "data_offsets": (end, end + tensor.size),
         }
-        ranges.append(TensorRange(tensors[key], 0, copy.size))
-        end += copy.size
+        ranges.append(TensorRange(tensor, 0, tensor.size))
+        end += tensor.size
     text = msgspec.json.encode(header)
     text += b" " * (-(8 + len(text)) % 64)  # So that the tensors start aligned.
     if len(text) > safetensors.HEADER_LIMIT:

@@ -1,6 +1,7 @@
 """A file for `torch.load`, with plain values and ties, written without holding its tensors."""
 
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,16 @@ import torch
 
 from ckptio._compat.state_dicts import get_metadata, with_metadata
 from ckptio._compat.weights_only import refused_globals
+from ckptio.convert.exports.conversion import check_range
 from ckptio.convert.exports.layout import ExportFile, ExportLayout
 from ckptio.convert.exports.selection import Selection
 from ckptio.convert.exports.torch_save import SaveRecorder
 from ckptio.errors import ConfigError, listed
 from ckptio.format.records import Copy
 from ckptio.format.values import Encoder, child
-from ckptio.log import log
 from ckptio.state.as_dicts import ByRank, plan_whole
 from ckptio.state.load_context import LoadContext
 from ckptio.store.read.reader import CheckpointReader
-from ckptio.store.read.whole import WholeTensor
 from ckptio.tensors.flatten import DTYPES
 
 
@@ -28,9 +28,13 @@ def lay_out(selection: Selection, name: str) -> ExportLayout:
     value = _portable(_load_without_data(selection, recorder), selection.rank)
     if selection.key is not None:
         value = _descend(value, selection.key)
+    if selection.dtype is not None:
+        value = _cast_sparse(value, selection.key or "", DTYPES[selection.dtype])
     parts = recorder.save(value)
     if refused := refused_globals(recorder.pickled):
-        log.warning("torch.load will need safe_globals for %s, or weights_only=False.", listed(refused))
+        selection.warnings.append(
+            f"torch.load will need safe_globals for {listed(refused)}, or weights_only=False."
+        )
     return ExportLayout([[ExportFile(name, parts)]], recorder.storage_count, tied={})
 
 
@@ -39,14 +43,14 @@ class _PlaceholderContext(LoadContext):
 
     def __init__(self, selection: Selection, recorder: SaveRecorder) -> None:
         super().__init__(selection.checkpoint, rank=0, world_size=1)
-        self._tags = selection.tags
+        self._selection = selection
         self._recorder = recorder
 
     def fresh(self, name: str, copy: Copy, tag: str = "tensor", device: torch.device | None = None) -> Any:
         self.dtype(copy)  # Raises if this torch lacks the dtype.
-        if self._tags.get(name) == "part":
+        if self._selection.tags.get(name) == "part":
             return super().fresh(name, copy, tag, device)
-        return self._recorder.placeholder(WholeTensor(name, copy))
+        return self._recorder.placeholder(partial(self._selection.exported, name, copy))
 
 
 def _load_without_data(selection: Selection, recorder: SaveRecorder) -> dict[Any, Any]:
@@ -77,6 +81,20 @@ def _portable(value: Any, rank: int | None) -> Any:
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.name in DTYPES and value.dtype.isnative:
         return torch.from_numpy(value)
+    return value
+
+
+def _cast_sparse(value: Any, name: str, dtype: torch.dtype) -> Any:
+    """A value with its sparse floating-point tensors in `dtype`. Unlike dense ones, they are in memory."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            value[key] = _cast_sparse(item, f"{name}/{key}", dtype)
+    elif type(value) in (list, tuple):
+        return type(value)(_cast_sparse(item, f"{name}/{index}", dtype) for index, item in enumerate(value))
+    elif isinstance(value, torch.Tensor) and value.layout != torch.strided and value.is_floating_point():
+        numbers = value.coalesce().values() if value.is_sparse else value.values()
+        check_range(name.lstrip("/"), numbers, dtype)
+        return value.to(dtype)
     return value
 
 

@@ -7,22 +7,20 @@ are left open, and are filled in as the real bytes go by.
 `torch.serialization.skip_data` would not do: it refuses quantized tensors, and does not say which gap is whose.
 """
 
+import ctypes
 import mmap
 import re
 import struct
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 import torch
 
-from ckptio.convert.exports.layout import Crc32Field, FilePart, TensorRange, size_of
+from ckptio._compat.unchecked_save import save_without_checksums
+from ckptio.convert.exports.layout import Crc32Field, ExportTensor, FilePart, TensorRange, size_of
 from ckptio.errors import CheckpointError
-from ckptio.store.read.whole import WholeTensor
 from ckptio.tensors.flatten import DTYPES
 
 # A ZIP file states the CRC-32 of a record twice: in the descriptor that follows its data, and in its entry of the
@@ -35,7 +33,6 @@ _ENTRY_SIZES = struct.Struct("<24xI3H12x")
 """The fixed part of an entry: the size of its record, and the sizes of the three fields that follow."""
 
 _SUB_BYTE_INTEGER = re.compile(r"u?int[1-7]")
-_settings_lock = threading.Lock()
 
 
 class SaveRecorder:
@@ -43,18 +40,16 @@ class SaveRecorder:
 
     def __init__(self) -> None:
         self._writes: list[bytes | TensorRange] = []
-        self._blanks: dict[tuple[int, int], WholeTensor] = {}
+        self._blanks: dict[tuple[int, int], ExportTensor] = {}
         """By address and size: the blank tensors that torch has pickled, and has yet to write."""
 
-    def placeholder(self, tensor: WholeTensor) -> object:
-        """An object that is saved as this tensor would be."""
-        return _TensorPlaceholder(tensor, self)
+    def placeholder(self, describe: Callable[[], ExportTensor]) -> object:
+        """An object that is saved as a tensor would be. `describe` is called only if it is saved."""
+        return _TensorPlaceholder(describe, self)
 
     def save(self, value: Any) -> list[FilePart]:
         """The parts of the file that `torch.save(value, path)` would write, given the real tensors."""
-        with _without_checksums(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given buffer is not writable")
-            torch.save(value, self)  # type: ignore[arg-type]
+        save_without_checksums(value, self)  # They would be sums of gigabytes of zeros.
         if self._blanks:  # Their zeros would be in the file.
             _refuse_this_torch()
         return _with_crc_fields(self._writes)
@@ -71,13 +66,13 @@ class SaveRecorder:
         """How many storages the file has. Tied tensors share one. The name of each record is a write of its own."""
         return sum(isinstance(write, bytes) and write.startswith(b"archive/data/") for write in self._writes)
 
-    def blank(self, tensor: WholeTensor) -> torch.Tensor:
+    def blank(self, tensor: ExportTensor) -> torch.Tensor:
         """A tensor of the same shape and dtype. It is read-only, so the kernel sets no memory aside for it."""
-        shape = tensor.copy.shape
-        dtype = DTYPES[tensor.copy.dtype]
+        shape = tensor.shape
+        dtype = DTYPES[tensor.dtype]
         if not tensor.size:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        memory = mmap.mmap(-1, tensor.size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+        memory = _blank_memory(tensor.size)
         blank = torch.frombuffer(memory, dtype=dtype).view(shape)
         self._blanks[blank.data_ptr(), tensor.size] = tensor
         return blank
@@ -96,17 +91,26 @@ class SaveRecorder:
 class _TensorPlaceholder:
     """Becomes a blank tensor if it is pickled. Until then no code can take it for one with data."""
 
-    def __init__(self, tensor: WholeTensor, recorder: SaveRecorder) -> None:
-        self._tensor = tensor
+    def __init__(self, describe: Callable[[], ExportTensor], recorder: SaveRecorder) -> None:
+        self._describe = describe
         self._recorder = recorder
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        blank = self._recorder.blank(self._tensor)
-        if not _SUB_BYTE_INTEGER.fullmatch(self._tensor.copy.dtype):
+        tensor = self._describe()
+        blank = self._recorder.blank(tensor)
+        if not _SUB_BYTE_INTEGER.fullmatch(tensor.dtype):
             return blank.__reduce_ex__(protocol)
         # torch loads these but cannot save them. It saves this other dtype of one byte as raw bytes and a name.
         rebuild, arguments = blank.view(torch.bits8).__reduce_ex__(protocol)
         return rebuild, tuple(blank.dtype if argument is torch.bits8 else argument for argument in arguments)
+
+
+def _blank_memory(size: int) -> ctypes.Array[ctypes.c_char]:
+    """Read-only memory that does not say so. torch would warn, and the filters of warnings are all threads'."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    memory = (ctypes.c_char * size).from_address(np.frombuffer(mapping, np.uint8).ctypes.data)
+    vars(memory)["mapping"] = mapping  # It must last as long as the tensor.
+    return memory
 
 
 def _with_crc_fields(writes: list[bytes | TensorRange]) -> list[FilePart]:
@@ -156,18 +160,6 @@ def _directory_parts(directory: bytes, crc_fields: list[Crc32Field]) -> list[Fil
 
 def _put_crc(data: bytes, offset: int, field: Crc32Field) -> list[FilePart]:
     return [data[:offset], field, data[offset + field.size :]]
-
-
-@contextmanager
-def _without_checksums() -> Iterator[None]:
-    """Spare torch from summing gigabytes of zeros. The switch is the whole process's, hence the lock."""
-    with _settings_lock:
-        was_on = torch.serialization.get_crc32_options()
-        torch.serialization.set_crc32_options(False)
-        try:
-            yield
-        finally:
-            torch.serialization.set_crc32_options(was_on)
 
 
 def _refuse_this_torch() -> NoReturn:

@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator
 from math import prod
 
-from ckptio.convert.exports.layout import ExportFile, ExportLayout, TensorRange
+from ckptio.convert.exports.layout import ExportFile, ExportLayout, ExportTensor, TensorRange
 from ckptio.convert.exports.selection import Selection
 from ckptio.errors import AlreadyExistsError
 from ckptio.format import zarr
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.regions import Shape, intersect, span, whole
 from ckptio.store.attempts import final_name
-from ckptio.store.read.whole import WholeTensor
 from ckptio.store.run import Run
 
 _CHUNK = re.compile(r"c(\.[0-9]+)*")
@@ -27,10 +26,9 @@ def lay_out(selection: Selection) -> ExportLayout:
     chunk_files: list[ExportFile] = []
     metadata_files: list[ExportFile] = []
     for path, (name, tensor) in zip(paths, tensors.items(), strict=True):
-        copy = tensor.copy
-        chunk_shape = zarr.row_chunk(copy.shape, ITEM_SIZE[copy.dtype])
+        chunk_shape = zarr.row_chunk(tensor.shape, ITEM_SIZE[tensor.dtype])
         chunk_files += _chunk_files(path, tensor, chunk_shape)
-        metadata = zarr.array_json(copy.dtype, copy.shape, chunk_shape, {"name": name})
+        metadata = zarr.array_json(tensor.dtype, tensor.shape, chunk_shape, {"name": name})
         metadata_files.append(ExportFile(f"{path}/{zarr.METADATA}", [metadata], atomic=False))
     *groups, root = zarr.group_files(paths)
     metadata_files += [ExportFile(group, [zarr.group_json()], atomic=False) for group in groups]
@@ -38,10 +36,10 @@ def lay_out(selection: Selection) -> ExportLayout:
     return ExportLayout([chunk_files, metadata_files, [root_file]], len(tensors), tied={})
 
 
-def _chunk_files(path: str, tensor: WholeTensor, chunk_shape: Shape) -> Iterator[ExportFile]:
+def _chunk_files(path: str, tensor: ExportTensor, chunk_shape: Shape) -> Iterator[ExportFile]:
     """The chunks of one array. Zarr wants those at its edge padded to the full size."""
-    item_size = ITEM_SIZE[tensor.copy.dtype]
-    everything = whole(tensor.copy.shape)
+    item_size = ITEM_SIZE[tensor.dtype]
+    everything = whole(tensor.shape)
     for name, region in zarr.chunks(everything, chunk_shape):
         first, count = span(intersect(region, everything) or region, everything)
         data = TensorRange(tensor, first * item_size, count * item_size)
