@@ -86,4 +86,5 @@ def _cells(name: str, row: LoaderProgress, world_size: int) -> list[str]:
     ranks = "all" if len(row.ranks) == world_size else ",".join(rank_ranges(row.ranks))
     samples = f"{row.samples:,}" if row.total is None else f"{row.samples:,} of {row.total:,}"
     progress = "" if row.progress is None else f"{row.progress:.1%}"
-    return [name, row.kind, ranks, str(row.epoch), f"{row.batches:,}", samples, progress]
+    batches = f"{row.batches:,} + {row.skip:,} to skip" if row.skip else f"{row.batches:,}"
+    return [name, row.kind, ranks, str(row.epoch), batches, samples, progress]

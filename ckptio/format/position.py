@@ -6,7 +6,7 @@ names of the fields are stored. Generator states and the states of users' object
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Struct, field
@@ -23,6 +23,11 @@ SHARED_KINDS: tuple[LoaderKind, ...] = ("distributed", "streaming")
 """The kinds whose ranks share one order of samples, and therefore one position."""
 
 MAP_STYLE_KINDS: tuple[LoaderKind, ...] = ("map", "distributed")
+
+SEEKABLE_KINDS: tuple[LoaderKind, ...] = (*MAP_STYLE_KINDS, "streaming")
+"""The kinds that reach any batch without reading those before it."""
+
+MAX_SKIP = 10**15
 
 
 class SampleLayout(Struct, frozen=True):
@@ -106,6 +111,8 @@ class Position(Struct):
     """Consumed in this epoch: by all ranks for a `SHARED_KINDS` kind, otherwise by this one."""
     total: int | None = None
     """What `samples` will come to, if that is known."""
+    skip: Annotated[int, msgspec.Meta(ge=0)] = 0
+    """Batches to pass over before the next one is delivered. They may reach into later epochs."""
     dealt: bool = False
     """The layout changed within this epoch, so ckptio repartitions the rest of it among the ranks."""
     trains: bool = False
@@ -179,6 +186,8 @@ class LoaderProgress(Struct):
     batches: int
     samples: int
     total: int | None
+    skip: int
+    """Batches that it will pass over from there."""
     progress: float | None
     shared: bool
     """Whether `samples` and `total` count all ranks together."""
@@ -189,7 +198,14 @@ def summarize(name: str, by_rank: Mapping[int, Any]) -> list[LoaderProgress]:
     rows: dict[tuple[Any, ...], LoaderProgress] = {}
     for rank in sorted(by_rank):
         position = from_stored(by_rank[rank], name)
-        place = (position.kind, position.epoch, position.batches, position.samples, position.total)
+        place = (
+            position.kind,
+            position.epoch,
+            position.batches,
+            position.samples,
+            position.total,
+            position.skip,
+        )
         if place not in rows:
             progress = min(position.samples / position.total, 1.0) if position.total else None
             rows[place] = LoaderProgress([], *place, progress=progress, shared=position.kind in SHARED_KINDS)

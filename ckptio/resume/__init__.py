@@ -3,7 +3,7 @@
 Follow one loop over a wrapped loader from the top down:
 
     loader.py           `Resumable`, the wrapper that the script holds and the checkpointer saves
-    loops/              decides whether the loop trains, evaluates or peeks, and so where it starts
+    loops/              decides whether the loop trains, evaluates or peeks, and so where it starts and what it skips
     driver.py           `LoaderDriver` starts an iteration from that position
     epoch.py            `EpochIterator` hands out tasks, and moves the position with each batch
     order.py            `SampleOrder` says what each batch holds; samplers.py and streaming.py extend it

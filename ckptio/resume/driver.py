@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from ckptio.errors import ConfigError, StateMismatchError
-from ckptio.format.position import MAP_STYLE_KINDS, LoaderKind, Position, WorkerPosition
+from ckptio.format.position import SEEKABLE_KINDS, LoaderKind, Position, WorkerPosition
 from ckptio.log import log
 from ckptio.resume import samplers, streaming, subclasses
-from ckptio.resume.epoch import EpochIterator, next_turn
+from ckptio.resume.epoch import EpochIterator, ReaderLaunch
 from ckptio.resume.introspection import subsets
 from ckptio.resume.introspection.reach import attributes_of, is_stateful
 from ckptio.resume.libraries import hugging_face, streaming_memory
@@ -22,6 +22,7 @@ from ckptio.resume.libraries.streaming_iteration import StreamingSeek, streaming
 from ckptio.resume.order import SampleOrder
 from ckptio.resume.readers.batch_reader import BatchReader
 from ckptio.resume.readers.messages import ReaderStart
+from ckptio.resume.readers.turns import next_turn
 from ckptio.resume.readers.workers import LoaderWorkers
 from ckptio.resume.rng.record import RngRecord
 from ckptio.state.rng import randomness
@@ -142,19 +143,21 @@ class LoaderDriver:
 
     # Starting and stopping iterations.
 
-    def start(self, position: Position, name: str, *, reset_generators: bool = False) -> EpochIterator:
+    def start(
+        self, position: Position, name: str, *, reset_generators: bool, will_skip: bool
+    ) -> EpochIterator:
         """Begin the epoch that `position` stands before, or continue the one that it stands in.
 
         `name` is the loader's, for messages. `reset_generators` takes back what has been drawn from the
-        objects' own generators since `restore`.
+        objects' own generators since `restore`. `will_skip` says that it will first pass over some batches.
         """
         if not position.open:
-            return self._begin_epoch(position, name)
+            return self._begin_epoch(position, name, will_skip)
         if reset_generators:
             self._catch_up(position)
-        return self._continue_epoch(position, name)
+        return self._continue_epoch(position, name, will_skip)
 
-    def _begin_epoch(self, position: Position, name: str) -> EpochIterator:
+    def _begin_epoch(self, position: Position, name: str, will_skip: bool) -> EpochIterator:
         for key, part in self._with_set_epoch.items():
             if key != "dataset" and not _was_given_another_epoch(part, position.epoch):
                 part.set_epoch(position.epoch)
@@ -163,9 +166,9 @@ class LoaderDriver:
         position.seeded = position.seed is None
         position.draws = {}
         position.subsets = self._current_subsets()
-        return self._open(position, name)
+        return self._open(position, name, will_skip)
 
-    def _continue_epoch(self, position: Position, name: str) -> EpochIterator:
+    def _continue_epoch(self, position: Position, name: str, will_skip: bool) -> EpochIterator:
         # Replaying draws numbers that the saved run drew long before its checkpoint, so these are set again.
         global_states = randomness.get_all()
         order_states = self.order.attributes.generator_states()
@@ -178,7 +181,7 @@ class LoaderDriver:
                 f"epoch began with. Choose them by a seed, or start the loader afresh with resume(skip=[{name!r}])."
             )
         try:
-            iteration = self._open(copy.deepcopy(position), name)
+            iteration = self._open(copy.deepcopy(position), name, will_skip)
         finally:
             randomness.set_all(global_states)
 
@@ -204,7 +207,7 @@ class LoaderDriver:
             return None
         return subsets.identify(self.loader.dataset)
 
-    def _open(self, position: Position, name: str) -> EpochIterator:
+    def _open(self, position: Position, name: str, will_skip: bool) -> EpochIterator:
         """Start an iteration that owns `position`, and bring its readers there."""
         reader_count = max(self.loader.num_workers, 1)
         if len(position.workers) != reader_count:
@@ -215,11 +218,18 @@ class LoaderDriver:
 
         rng_record = RngRecord(position.draws, self.order.attributes, watching=self.order.draws_mid_epoch)
         plans = self.order.open(position, rng_record, partial(self._draw_seed, position), name)
-        starts = self._reader_starts(position)
-        iteration = EpochIterator(position, self.order, reader, plans, rng_record)
+        # A worker that can seek may have had no task since the restore, or have read past a skip.
+        has_seeking_workers = self.loader.num_workers > 0 and position.kind in SEEKABLE_KINDS
+        must_load = has_seeking_workers or not self._readers_in_place
+        launch = ReaderLaunch(
+            get_starts=partial(self._reader_starts, position, must_load),
+            get_workers=partial(self._workers_for, reader, position),
+            name=name,
+        )
+        iteration = EpochIterator(position, self.order, reader, plans, rng_record, launch)
         self._readers_in_place = False
         try:
-            iteration.start(starts, partial(self._workers_for, reader, position), name)
+            iteration.start(will_skip=will_skip)
         except BaseException:
             iteration.finished = True
             iteration.stop(keep_workers=False)
@@ -238,10 +248,7 @@ class LoaderDriver:
                 position.seed = seed
         return position.seeded
 
-    def _reader_starts(self, position: Position) -> list[ReaderStart]:
-        # A worker of a map-style loader may have had no task since the restore, so it is always told.
-        has_map_style_workers = self.loader.num_workers > 0 and position.kind in MAP_STYLE_KINDS
-        must_load = has_map_style_workers or not self._readers_in_place
+    def _reader_starts(self, position: Position, must_load: bool) -> list[ReaderStart]:
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
         return [
             ReaderStart(

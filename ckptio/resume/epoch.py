@@ -4,13 +4,14 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 
 from ckptio.errors import StateMismatchError
-from ckptio.format.position import MAP_STYLE_KINDS, Position, WorkerPosition
+from ckptio.format.position import MAP_STYLE_KINDS, SEEKABLE_KINDS, Position, WorkerPosition
 from ckptio.log import python_random_kept
 from ckptio.resume.order import BatchPlan, SampleOrder
 from ckptio.resume.readers.batch_reader import BatchReader
@@ -25,16 +26,19 @@ from ckptio.resume.readers.messages import (
     ReaderTask,
     unpickled,
 )
+from ckptio.resume.readers.turns import next_turn
 from ckptio.resume.readers.workers import LoaderWorkers
 from ckptio.resume.rng.record import RngRecord
 from ckptio.state import optimizer_steps
 
 
-def next_turn(workers: list[WorkerPosition]) -> int:
-    """The worker whose batch comes next: the first that is a round behind, or else the first."""
-    most = max(worker.batches for worker in workers)
-    last = max(number for number, worker in enumerate(workers) if worker.batches == most)
-    return (last + 1) % len(workers)
+class ReaderLaunch(NamedTuple):
+    """What an iteration needs to start its readers from its position, as it begins and after a skip."""
+
+    get_starts: Callable[[], list[ReaderStart]]
+    get_workers: Callable[[], LoaderWorkers | None]
+    name: str
+    """The loader's, for messages."""
 
 
 class _TaskSource(Iterator[ReaderTask]):
@@ -96,6 +100,7 @@ class EpochIterator:
         reader: BatchReader,
         plans: Iterator[BatchPlan],
         rng_record: RngRecord,
+        launch: ReaderLaunch,
     ) -> None:
         self.position = position
         self.running = True
@@ -106,6 +111,10 @@ class EpochIterator:
         self.with_gradients = torch.is_grad_enabled()
         self.is_next_of_iter = False
         """Set by its owner, if it is that of a `next(iter(loader))`."""
+        self.takes_skips = True
+        """Cleared by its owner, if the batches that the script has asked to skip are those of a later loop."""
+        self.skipped_at_start = 0
+        """Set by its owner: the batches that it has passed over before its first."""
         self.draws_in_threads = False
         """Whether a reader has reported draws that no replay could repeat."""
 
@@ -113,6 +122,10 @@ class EpochIterator:
         self._reader = reader
         self._plans = plans
         self._rng_record = rng_record
+        self._launch = launch
+        self._readers_started = False
+        self._planned_ahead: deque[BatchPlan] = deque()
+        """While the readers are not started, the batches that they would be prefetching."""
         self._reads_in_process = not position.layout.workers
         self._records_reads = False
         """Whether the dataset draws from this process's generators, and may have to be replayed."""
@@ -143,10 +156,18 @@ class EpochIterator:
 
     # Starting.
 
-    def start(
-        self, starts: list[ReaderStart], get_workers: Callable[[], LoaderWorkers | None], name: str
-    ) -> None:
-        """Start the readers, and bring them to the position. `name` is the loader's, for messages."""
+    def start(self, *, will_skip: bool) -> None:
+        """Get ready for the first batch. If a skip comes first, readers that can seek wait for it."""
+        layout = self.position.layout
+        if will_skip and self.position.kind in SEEKABLE_KINDS:
+            # The sampler runs ahead all the same, since it may draw random numbers.
+            self._planned_ahead.extend(islice(self._plans, layout.workers * layout.prefetch))
+        else:
+            self._start_readers()
+
+    def _start_readers(self) -> None:
+        """Start the readers, and bring them to the position."""
+        starts = self._launch.get_starts()
         if self._reads_in_process:
             with self._rng_record.phase("begin"):
                 self._reader.begin(starts[0])
@@ -154,13 +175,16 @@ class EpochIterator:
             self._records_reads = self._reader.may_replay
             self._rng_record.watching |= self._records_reads
         actions = _actions_up_to(self.position.workers)
-        self._tasks = _TaskSource(self._plans, actions, self.position.layout.batch_size, starts)
-        self._workers = get_workers()
+        plans = chain(list(self._planned_ahead), self._plans)
+        self._tasks = _TaskSource(plans, actions, self.position.layout.batch_size, starts)
+        self._workers = self._launch.get_workers()
         if self._workers:
             self._replies = self._workers.run(self._tasks)
         else:
             self._replies = map(self._reader.__getitem__, self._tasks)
-        self._replay(actions, name)
+        self._replay(actions, self._launch.name)
+        self._planned_ahead.clear()
+        self._readers_started = True
 
     def _replay(self, actions: list[int], name: str) -> None:
         """Take the replies to the tasks that lead up to the position."""
@@ -180,9 +204,14 @@ class EpochIterator:
 
     # Delivering batches.
 
+    def __iter__(self) -> "EpochIterator":
+        return self
+
     def __next__(self) -> Any:
         position = self.position
         while self._unfinished_readers:
+            if not self._readers_started:
+                self._start_readers()
             if self._records_reads:
                 reply = self._rng_record.record(position.batches, next, self._replies)
             else:
@@ -226,6 +255,37 @@ class EpochIterator:
         reported.random.update(report.random)
         reported.state = report.state
         return reported
+
+    # Skipping.
+
+    def pass_over(self, count: int) -> None:
+        """Move the position past `count` batches, or to the end of the epoch, and deliver none of them."""
+        position = self.position
+        if position.kind not in SEEKABLE_KINDS:
+            deque(islice(self, count), maxlen=0)
+            return
+        self._stop_readers()
+        wanted = position.batches + count
+        last = self._order.pass_over(position, count, self._planned_ahead, self._plans)
+        self._last_delivered = last or self._last_delivered
+        has_ended = position.batches < wanted
+        self._unfinished_readers = set() if has_ended else set(range(len(position.workers)))
+
+    def _stop_readers(self) -> None:
+        """Drop what has been prefetched. The readers start again from the position, as after a restart."""
+        if not self._readers_started:
+            return
+        # They finish their tasks first, since those of a streaming dataset may be waiting for each other.
+        self._tasks.end_with([])
+        in_flight = self._tasks.in_flight
+        for _ in range(len(in_flight)):
+            with suppress(Exception):  # Nobody needs these batches. A dead worker fails the next start.
+                if next(self._replies, None) is None:
+                    break  # The other tasks had raised exceptions, which the user caught.
+            self._planned_ahead.appendleft(in_flight.pop()[1])
+        self._replies = iter(())
+        self._workers = None
+        self._readers_started = False
 
     # Saving.
 

@@ -1,6 +1,7 @@
 """Fits a saved position to today's loader and job, or says why it does not fit."""
 
 import copy
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -60,7 +61,12 @@ def _position_for_rank(entry: EntryContext, saved: Mapping[int, Any], saved_worl
         from_stored(saved[rank], entry.name) for rank in ranks_to_consult(entry, saved, saved_world_size)
     ]
     places = {
-        (position.epoch, position.open, position.samples if position.kind in SHARED_KINDS else 0)
+        (
+            position.epoch,
+            position.open,
+            position.skip,
+            position.samples if position.kind in SHARED_KINDS else 0,
+        )
         for position in positions
     }
     if len(places) > 1:
@@ -118,6 +124,7 @@ class _PositionFitter:
                     "has other ranks, workers or data, so its workers' random streams are derived anew"
                 )
             self._derive_workers()
+        self._convert_skip()
         self._adopt_todays_settings()
         return FittedPosition(position, warnings)
 
@@ -241,6 +248,23 @@ class _PositionFitter:
         ]
         if position.seed is not None:
             position.seed = derive_seed(position.seed, position.epoch, position.batches, self._entry.rank)
+
+    def _convert_skip(self) -> None:
+        """Make a skip that was counted in batches of another size cover the same samples."""
+        position, order = self._position, self._driver.order
+        saved_size, size = self._saved_layout.global_batch_size, self._layout.global_batch_size
+        if not position.skip or saved_size == size:
+            return
+        if order.can_repartition and order.kind == position.kind:
+            samples_left = max((order.total() or 0) - position.samples, 0)
+            round_off = math.floor if self._driver.loader.drop_last else math.ceil
+            in_this_epoch = min(position.skip, round_off(samples_left / saved_size))
+            position.skip -= in_this_epoch
+            position.samples += (
+                samples_left if position.skip else min(in_this_epoch * saved_size, samples_left)
+            )
+            position.dealt = True
+        position.skip = -(-position.skip * saved_size // size)  # Rounded up, so that no bad sample is left.
 
     def _adopt_todays_settings(self) -> None:
         position, saved, layout = self._position, self._saved_layout, self._layout

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from numbers import Integral
 from typing import Any, Generic, TypeVar, get_args
 
 from torch.utils.data import DataLoader
 
 from ckptio.errors import ConfigError
-from ckptio.format.position import to_stored
+from ckptio.format.position import MAX_SKIP, to_stored
 from ckptio.log import log
 from ckptio.resume import subclasses
 from ckptio.resume.driver import LoaderDriver
@@ -65,6 +66,7 @@ class Resumable(Generic[T]):
             raise ConfigError(f"after_break is 'auto', 'continue' or 'restart', not {after_break!r}.")
         self.loader = loader
         self._tracker = LoopTracker(LoaderDriver(loader), after_break)
+        self._skip: Callable[[int], None] = self._tracker.skip
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader" or name.startswith("__"):  # `copy` asks an object that has no attributes yet.
@@ -106,6 +108,20 @@ class Resumable(Generic[T]):
     def _open_loop(self, caller: Caller) -> LoopIterator[T]:
         return LoopIterator(self._tracker, self._tracker.open_loop(caller), caller)
 
+    def skip(self, n: int) -> None:
+        """Pass over the next `n` batches, as if the loop did `continue` on each. The next save stores that.
+
+        A map-style or streaming dataset is not read for them. A skip that reaches past the end of an epoch
+        ends that epoch's loop, and goes on in the next loop. Call it on every rank, at the same step.
+
+        Args:
+            n: How many batches. It adds to an earlier skip.
+
+        Raises:
+            ConfigError: `n` is not a whole number from 0 to 10**15.
+        """
+        self._skip(checked_skip(n))
+
     def state_dict(self) -> dict[str, Any]:
         """This rank's position, for a framework that saves each rank's state itself.
 
@@ -137,6 +153,16 @@ class Resumable(Generic[T]):
     def keep_position(self) -> None:
         """Let the next loop count, even if it seems to be a peek. For a trainer, which knows its own loops."""
         self._tracker.keep_position()
+
+    def forward_skips(self, skip: Callable[[int], None]) -> None:
+        """Have `skip` move another wrapper. For a trainer, which iterates the loader through one of its own.
+
+        Args:
+            skip: That wrapper's method. It also gets what has been asked for so far.
+        """
+        self._skip = skip
+        skip(self._tracker.to_skip)
+        self._tracker.to_skip = 0
 
     def attach(self, place: EntryContext) -> None:
         """Join a checkpointer, which calls this before any save or resume.
@@ -189,3 +215,14 @@ class Resumable(Generic[T]):
                     log.warning("Loader %r %s.", place.name, warning)
 
         return apply
+
+
+def checked_skip(n: object) -> int:
+    """The argument of `skip` as an `int`."""
+    if isinstance(n, bool) or not isinstance(n, Integral):
+        raise ConfigError(f"skip() takes a whole number of batches, not the {type(n).__name__} {n!r}.")
+    if int(n) < 0:
+        raise ConfigError(f"skip() cannot go back, and was given {n}. Resume an earlier checkpoint instead.")
+    if int(n) > MAX_SKIP:
+        raise ConfigError(f"skip() takes at most {MAX_SKIP:,} batches.")
+    return int(n)

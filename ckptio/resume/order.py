@@ -1,5 +1,6 @@
 """What decides which samples an iteration reads."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import suppress
 from itertools import repeat
@@ -104,6 +105,11 @@ class SampleOrder:
             )
         return None
 
+    @property
+    def can_repartition(self) -> bool:
+        """Whether the ranks can begin at any sample of a shared order."""
+        return False
+
     # Saving and restoring its own state.
 
     def capture(self, position: Position) -> None:
@@ -136,6 +142,15 @@ class SampleOrder:
     def advance(self, position: Position, samples: int, plan: BatchPlan) -> None:
         """Move `position` past a delivered batch of so many samples."""
         position.samples += samples
+
+    def pass_over(
+        self, position: Position, count: int, ahead: deque[BatchPlan], plans: Iterator[BatchPlan]
+    ) -> BatchPlan | None:
+        """Move `position` past `count` batches, or to the end of its epoch. Only for `SEEKABLE_KINDS`.
+
+        Their plans are taken from `ahead`, and then from `plans`. Returns the last one, if `snapshot` needs it.
+        """
+        raise NotImplementedError
 
     def snapshot(self, position: Position, last: BatchPlan | None, plans: Iterator[BatchPlan]) -> Position:
         """A copy of an open position, with what is too slow to keep up after each batch.

@@ -76,6 +76,17 @@ class SamplerCursor(Iterator[BatchPlan]):
         request = items[0] if batcher is None else items
         return BatchPlan(request, consumed=self._items_planned, items=items, drained=self._planned_all)
 
+    def plan_as_one(self, batches: int) -> BatchPlan:
+        """One plan for the items of so many batches, or of all that are left. It is not to be fetched."""
+        batcher = self._batcher
+        size = 1 if batcher is None else batcher.batch_size
+        items = [] if self._planned_all else self._read_after_replay(batches * size)
+        self._items_planned += len(items)
+        self._planned_all = len(items) < batches * size
+        if batcher is not None and batcher.drop_last:
+            del items[len(items) - len(items) % size :]
+        return BatchPlan(None, consumed=self._items_planned, items=items, drained=self._planned_all)
+
     def _read(self, count: int) -> list[Any]:
         items = self._rng_record.record(self.items_read, self.source.take, count)
         self.items_read += len(items)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -17,6 +18,7 @@ from ckptio.resume.introspection.reach import is_stateful, only_next, package_of
 from ckptio.resume.introspection.rules import TrackedRoot
 from ckptio.resume.introspection.values import same
 from ckptio.resume.order import BatchPlan, SampleOrder, length, loader_roots
+from ckptio.resume.readers.turns import count_batches
 from ckptio.resume.repartition import Repartition
 from ckptio.resume.rng.record import RngRecord
 from ckptio.resume.sampler_cursor import LazySamplerIterator, SamplerCursor
@@ -25,6 +27,9 @@ from ckptio.state.rng import generators
 _KNOWN_PACKAGES = ("torch", "torchdata", "builtins", "numpy")
 _BATCH_SAMPLERS = (("torch", "BatchSampler"), ("torchdata", "BatchSampler"))
 _DISTRIBUTED_SAMPLERS = (("torch", "DistributedSampler"), ("torchdata", "StatefulDistributedSampler"))
+_BATCHES_PER_READ = 256
+"""How many a skip takes from the sampler at a time."""
+_NO_BATCH = BatchPlan(None)
 
 
 def order_of(loader: DataLoader[Any]) -> "SamplerOrder":
@@ -52,6 +57,7 @@ class SamplerOrder(SampleOrder):
             self._opens_lazily = type(batch_sampler).__iter__ is BatchSampler.__iter__
         else:
             self.sampler = loader.sampler if batch_sampler is None else batch_sampler
+        self._is_batched_by_user = self._batcher is None and batch_sampler is not None
         runs_users_code = _runs_users_code(self.sampler)
         self.draws_mid_epoch = runs_users_code or _has_global_generator(self.sampler)
         self._has_state = runs_users_code and is_stateful(self.sampler)
@@ -76,8 +82,7 @@ class SamplerOrder(SampleOrder):
         return replace(super().layout(), batch_size=self.batch_size)
 
     def total(self) -> int | None:
-        batched_by_user = self.batch_size is None and self.loader.batch_sampler is not None
-        return length(self.loader.dataset if batched_by_user else self.sampler)
+        return length(self.loader.dataset if self._is_batched_by_user else self.sampler)
 
     def refit(self, position: Position, layout: SampleLayout) -> str | None:
         return None  # The position counts the sampler's items, whoever fetches them and in whatever batches.
@@ -167,6 +172,31 @@ class SamplerOrder(SampleOrder):
         items: Iterator[Any] = self.sampler if hasattr(self.sampler, "__next__") else iter(self.sampler)
         return items
 
+    def pass_over(
+        self, position: Position, count: int, ahead: deque[BatchPlan], plans: Iterator[BatchPlan]
+    ) -> BatchPlan | None:
+        last = None
+        while count:
+            # The first batch and the last are planned alone: a replay begins with one, and checks the other.
+            if count > 1 and not ahead and isinstance(plans, SamplerCursor) and plans.items_read:
+                plan = plans.plan_as_one(min(count - 1, _BATCHES_PER_READ))
+                batches = math.ceil(len(plan.items) / (self.batch_size or 1))
+            else:
+                plan = ahead.popleft() if ahead else next(plans, _NO_BATCH)
+                batches = int(plan is not _NO_BATCH)
+            if not batches:
+                break
+            self.advance(position, self._samples_in(plan), plan)
+            count_batches(position, batches)
+            count -= batches
+            last = plan
+        return last
+
+    def _samples_in(self, plan: BatchPlan) -> int:
+        if self._is_batched_by_user:
+            return sum(length(indices) or sum(1 for _ in indices) for indices in plan.items)
+        return len(plan.items)
+
     def snapshot(self, position: Position, last: BatchPlan | None, plans: Iterator[BatchPlan]) -> Position:
         position = super().snapshot(position, last, plans)
         saved = position.sampler
@@ -208,6 +238,10 @@ class DistributedSamplerOrder(SamplerOrder):
         if layout.replicas != saved.replicas and position.samples > 0:
             position.dealt = True
         return None
+
+    @property
+    def can_repartition(self) -> bool:
+        return True
 
     def _iterate(self) -> Iterator[Any]:
         return DistributedSampler.__iter__(self.sampler)

@@ -8,8 +8,9 @@ A *stream* here is streaming's word for one source of shards.
 """
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any, cast
 
 from msgspec.structs import replace
@@ -18,8 +19,14 @@ from torch.utils.data import DataLoader
 from ckptio.format.position import Position, SampleLayout
 from ckptio.resume.introspection.digests import digest_integers
 from ckptio.resume.introspection.reach import instance_of
-from ckptio.resume.libraries.streaming_iteration import DATASET_MODULE, StreamingSeek, default_canonical_nodes
+from ckptio.resume.libraries.streaming_iteration import (
+    DATASET_MODULE,
+    StreamingSeek,
+    default_canonical_nodes,
+    samples_by_worker,
+)
 from ckptio.resume.order import BatchPlan, SampleOrder
+from ckptio.resume.readers.turns import batches_by_worker, count_batches
 from ckptio.resume.repartition import Repartition
 from ckptio.resume.rng.record import RngRecord
 
@@ -106,6 +113,12 @@ class StreamingOrder(SampleOrder):
             )
         return None
 
+    @property
+    def can_repartition(self) -> bool:
+        dataset = self._dataset
+        splits_batches = self.loader.num_workers > 1 and self.loader.batch_size != dataset.batch_size
+        return dataset.batching_method == "random" and not splits_batches
+
     def _makes_the_same_global_batches(self, position: Position, layout: SampleLayout) -> bool:
         """For the batching methods that compose each batch, and so cannot be repartitioned sample by sample."""
         saved, method = position.layout, self._dataset.batching_method
@@ -178,6 +191,38 @@ class StreamingOrder(SampleOrder):
             position.samples = plan.consumed
         else:
             position.samples += samples * position.layout.replicas
+
+    def pass_over(
+        self, position: Position, count: int, ahead: deque[BatchPlan], plans: Iterator[BatchPlan]
+    ) -> None:
+        samples_after = position.samples + count * position.layout.global_batch_size
+        if position.dealt:
+            self._pass_over_steps(position, count, ahead, plans)
+        elif self.can_repartition and samples_after <= self.total():  # All these batches are full.
+            position.samples = samples_after
+            count_batches(position, count)
+        else:
+            self._pass_over_uneven_batches(position, count)
+
+    def _pass_over_steps(
+        self, position: Position, count: int, ahead: deque[BatchPlan], plans: Iterator[BatchPlan]
+    ) -> None:
+        steps = sum(1 for _ in islice(self._repartition(position).steps(), count))
+        for _ in range(steps):
+            position.samples = (ahead.popleft() if ahead else next(plans)).consumed
+        count_batches(position, steps)
+
+    def _pass_over_uneven_batches(self, position: Position, count: int) -> None:
+        """Only the epoch's order tells where each worker runs out."""
+        workers, size = position.workers, position.layout.batch_size or 1
+        totals = samples_by_worker(self._dataset, position.iterations, self._canonical_nodes, len(workers))
+        available = [(total if self.loader.drop_last else _round_up(total, size)) // size for total in totals]
+        after = batches_by_worker(sum(worker.batches for worker in workers) + count, available)
+        for worker, batches, total in zip(workers, after, totals, strict=True):
+            samples = min(batches * size, total) - min(worker.batches * size, total)
+            position.samples += samples * position.layout.replicas
+            position.batches += batches - worker.batches
+            worker.batches = batches
 
 
 def _describe_streams(dataset: Any) -> list[str]:

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ckptio.errors import ConfigError
 from ckptio.resume.fitting import ranks_to_consult
 from ckptio.resume.introspection.reach import is_stateful
-from ckptio.resume.loader import Resumable
+from ckptio.resume.loader import Resumable, checked_skip
 from ckptio.resume.loops import callers
+from ckptio.resume.order import length
 from ckptio.resume.readers.workers import unchanged
 from ckptio.state import optimizer_steps
 from ckptio.state.handlers.contract import EntryContext
@@ -75,6 +77,8 @@ class TrainerLoader:
         self._before_read_ahead: dict[str, Any] | None = None
         """What a save stores in place of the present position."""
         self._reread: _Reread | None = None
+        self._to_skip = 0
+        """Batches to pass over after those that have been read ahead."""
         self._restore_point: _RestorePoint | None = None
         """The latest restore, while a peek may still have to be taken back."""
         self._random_before_peek: Mapping[str, Any] | None = None
@@ -137,11 +141,32 @@ class TrainerLoader:
                 self._ended = True
                 return
 
+    def skip(self, n: int) -> None:
+        """As `Resumable.skip`, but the trainer still gets what it has read ahead.
+
+        Where one rank reads each step's batches for all, `n` counts steps, as it does on the other loaders.
+
+        Raises:
+            ConfigError: Also if `n` is a whole epoch or more, since trainers fail on an epoch without batches.
+        """
+        count, batches = checked_skip(n), length(self.source)
+        if batches and count * (self.ahead or 1) >= batches:
+            raise ConfigError(
+                f"Loader {self._entry.name!r} cannot skip {count} batches: that is a whole epoch or more, and a "
+                "trainer cannot run an empty one. Skip fewer now, and the rest at a later step."
+            )
+        if self.ahead:
+            self._to_skip += count
+        else:
+            self._resumable.skip(count)
+
     def _fetch(self) -> Any:
         if self._reread and self.taken >= self._reread.until:
             self._reread = None
         reread = self._reread
         if self.ahead and self.taken % self.ahead == 0 and not reread:
+            self._resumable.skip(self._to_skip * self.ahead)
+            self._to_skip = 0
             self._before_read_ahead = self._present_state() | {"random": randomness.get_all()}
         if self._batches is None:
             raise StopIteration
@@ -179,7 +204,10 @@ class TrainerLoader:
     # Saving and restoring.
 
     def capture(self) -> dict[str, Any]:
-        return (self._before_read_ahead or self._present_state()) | {"notes": self.notes}
+        return (self._before_read_ahead or self._present_state()) | {
+            "notes": self.notes,
+            "skip": self._to_skip,
+        }
 
     def _present_state(self) -> dict[str, Any]:
         position = self._resumable.capture(self._entry)
@@ -203,6 +231,7 @@ class TrainerLoader:
         self.taken = state["taken"]
         self._ended = state["ended"]
         self.notes = dict(state["notes"])
+        self._to_skip = state.get("skip", 0)
         self.midway = position["open"] or self._ended
         self.restored = True
 
@@ -211,7 +240,9 @@ class TrainerLoader:
         if self.refitted and position["open"] and position["total"] and layout["batch_size"]:
             self.taken = max(len(self) - self._batches_left(position), 0)
         if state["random"] and not resized:
-            self._before_read_ahead = {key: value for key, value in state.items() if key != "notes"}
+            self._before_read_ahead = {
+                key: value for key, value in state.items() if key not in ("notes", "skip")
+            }
             self._reread = _Reread(until=self.taken + self.ahead, random_states=gpus.fit(state["random"]))
 
     def _batches_left(self, position: Mapping[str, Any]) -> int:
@@ -246,11 +277,14 @@ class TrainerLoaders:
         """What the trainer should iterate in place of `source`. The same source gets the same stand-in."""
         if type(source) is TrainerLoader:
             source = source.source
-        if type(source) is Resumable:
-            source = source.loader
+        wrapper = source if type(source) is Resumable else None
+        if wrapper is not None:
+            source = wrapper.loader
         loader = self._loaders.get(name)
         if loader is None or loader.source is not source:
             loader = self._loaders[name] = TrainerLoader(source, self._entry_of(name), ahead)
+            if wrapper is not None:  # Before the restore, which replaces a skip that came before `resume`.
+                wrapper.forward_skips(loader.skip)
             if name in self._waiting:
                 loader.restore(self._waiting.pop(name), self._saved_world_size)
         return loader

@@ -67,11 +67,21 @@ def test_json_of_a_step_needs_no_torch(url):
             "batches": 0,
             "samples": 0,
             "total": 48,
+            "skip": 0,
             "progress": 0.0,
             "shared": True,
         }
     ]
     assert {"key": "model", "kind": "module", "per_rank": False} in shown["entries"]
+
+
+def test_a_skip_that_is_still_to_come(tmp_path, capsys):
+    train = ckptio.resumable(DataLoader(range(10), batch_size=5))
+    with ckptio.Checkpointer(tmp_path, {"train": train}, background=False) as ckpt:
+        train.skip(1500)
+        ckpt.save(1)
+    assert main(["state", str(tmp_path)]) == 0
+    assert "0 + 1,500 to skip" in capsys.readouterr().out
 
 
 def test_a_run_without_loaders_or_without_the_step(tmp_path, capsys):

@@ -42,6 +42,16 @@ def check_streaming_end(dataset: object) -> None:
         )
 
 
+def samples_by_worker(dataset: Any, epoch: int, canonical_nodes: int, workers: int) -> list[int]:
+    """How many samples each of this rank's readers has in an epoch. This works out the order, and reads none."""
+    rank = dataset._parallel_rank_world
+    world = type(rank)(rank.num_nodes, rank.ranks_per_node, workers, worker=rank.rank * workers)
+    dataset.num_canonical_nodes = canonical_nodes
+    dataset._set_shuffle_block_size(world)
+    ids = sys.modules[DATASET_MODULE].generate_work(dataset.batching_method, dataset, world, epoch, 0)
+    return [int(np.count_nonzero(own != _PADDING)) for own in ids[rank.node, rank.rank_of_node]]
+
+
 @dataclass(frozen=True)
 class StreamingSeek:
     """Where one reader's next iteration of a streaming dataset begins."""

@@ -55,6 +55,8 @@ class LoopIterator(LoaderIteratorBase, Iterator[T]):
                 "a look at a sample, but the script trains on it. Train in a `for` loop over the loader, or "
                 "catch StopIteration where the script calls next()."
             )
+        if tracker.to_skip and self._iteration.takes_skips:
+            tracker.pass_over(self._iteration, is_at_start=not self.delivered)
         try:
             # With workers, torch's own iterator labels the wait.
             if is_profiling() and not tracker.driver.loader.num_workers:
@@ -126,7 +128,7 @@ class LoopIterator(LoaderIteratorBase, Iterator[T]):
         self._tracker.end_loop(self._iteration)
         # After a peek at the loader from inside its own training loop, that loop is the position again.
         if was_current and self._outer and self._outer.running and not self._iteration.stepped:
-            self._tracker.current = self._outer
+            self._tracker.return_to(self._outer, self._iteration)
 
     def __del__(self) -> None:
         if self._iteration.running and not sys.is_finalizing():

@@ -13,6 +13,9 @@ optimizer steps, and what the calling code looks like. It is in one of three sta
 otherwise to "left early". `restore` leads to "no iteration". From then until training goes on, `_restored`
 remembers the position, so that a loop which proves to be a peek can be taken back; see peeks.py.
 
+A skip is only noted, in `to_skip`. The loop that next asks for a batch passes over that many first, as far as its
+epoch goes, and leaves the rest to the next loop. A loop that proves to be a peek hands back what it has skipped.
+
 All of this runs on the thread that iterates the loader.
 """
 
@@ -21,6 +24,7 @@ from types import FrameType
 from typing import Literal, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from ckptio.errors import ConfigError
 from ckptio.format.position import Position
@@ -60,6 +64,8 @@ class LoopTracker:
         """The latest iteration, until it has run out of batches."""
         self.restore_count = 0
         """Lets a running loop notice that the loader has been restored under it."""
+        self.to_skip = 0
+        """The batches to pass over before the next one is delivered."""
         self._after_break = after_break
         self._position = driver.position_before(epoch=0)
         """Valid only while there is no `current`."""
@@ -118,8 +124,11 @@ class LoopTracker:
                 self._restored.random_states = random_states
         return iteration
 
-    def _begin(self, *, reset_generators: bool = False) -> EpochIterator:
-        """Settle the iteration before, if it is unfinished, and start the next."""
+    def _begin(self, *, reset_generators: bool = False, is_refill: bool = False) -> EpochIterator:
+        """Settle the iteration before, if it is unfinished, and start the next.
+
+        `is_refill` says that it only makes up the batches that a peek lacks.
+        """
         previous = self.current
         if previous is not None:
             continues = self._after_break == "continue"
@@ -127,12 +136,21 @@ class LoopTracker:
                 self.driver.stop(previous)
             # Otherwise, as with any loader, a new loop begins at the beginning.
             self._position = previous.snapshot() if continues else self._position_after_abandoning(previous)
+            self.to_skip += 0 if continues else _skipped_in_vain(previous)
             self.current = None
         if torch.is_grad_enabled():  # Those evaluations came before the training, and were no epochs of it.
             self._position.epoch -= self._provisional_epochs
             self._position.looks += self._provisional_epochs
             self._provisional_epochs = 0
-        self.current = self.driver.start(self._position, self.entry.name, reset_generators=reset_generators)
+        is_evaluation = self._position.trains and not torch.is_grad_enabled()
+        takes_skips = not (is_evaluation or is_refill)
+        self.current = self.driver.start(
+            self._position,
+            self.entry.name,
+            reset_generators=reset_generators,
+            will_skip=takes_skips and self.to_skip > 0,
+        )
+        self.current.takes_skips = takes_skips
         return self.current
 
     def reopen_after_restore(self, interrupted: EpochIterator) -> EpochIterator:
@@ -141,7 +159,32 @@ class LoopTracker:
         self.keep_position()
         return self._begin()
 
+    # Skipping.
+
+    def skip(self, count: int) -> None:
+        self.to_skip += count
+
+    def pass_over(self, iteration: EpochIterator, *, is_at_start: bool) -> None:
+        """Move an iteration past the batches to skip, or as many of them as its epoch has."""
+        before = iteration.position.batches
+        try:
+            iteration.pass_over(self.to_skip)
+        finally:
+            skipped = iteration.position.batches - before
+            self.to_skip -= skipped
+            if is_at_start:
+                iteration.skipped_at_start += skipped
+
+    def _hand_back_skip(self, peek: EpochIterator) -> None:
+        self.to_skip += peek.skipped_at_start
+        peek.skipped_at_start = 0
+
     # Ending a loop.
+
+    def return_to(self, outer: EpochIterator, peek: EpochIterator) -> None:
+        """Go on with the loop that a peek has interrupted."""
+        self._hand_back_skip(peek)
+        self.current = outer
 
     def end_loop(self, ended: EpochIterator) -> None:
         """A loop has run out of batches, or has been left."""
@@ -208,22 +251,24 @@ class LoopTracker:
 
     def position_to_save(self) -> Position:
         """The position from which a restart would go on."""
-        if restored := self._restore_only_peeked_at():
-            return restored.position
-        current, position = self.current, self._position
+        if (restored := self._restore_only_peeked_at()) and (peek := self.current):
+            return replace(restored.position, skip=self.to_skip + peek.skipped_at_start)
+        current, position, to_skip = self.current, self._position, self.to_skip
         if current is not None:
             self._restored = None  # The script saves in this loop, so it is no peek.
             continues = self._would_continue(current)
             position = current.snapshot() if continues else self._position_after_abandoning(current)
+            to_skip += 0 if continues else _skipped_in_vain(current)
             _check_repeatable(current, self.entry.name)
         if not position.open:
             position = self.driver.with_current_state(position)
         _check_storable(position, self.entry.name)
-        return position
+        return replace(position, skip=to_skip)
 
     def restore(self, position: Position) -> None:
         """Go to a saved position, which has been fitted to this loader."""
         self._go_to(position)
+        self.to_skip = position.skip
         self.restore_count += 1
         self._restored = RestoredPosition(position, self._after_break)
         randomness.take_restored()  # Drops that of an earlier restore. This one's comes after the loaders.
@@ -231,6 +276,7 @@ class LoopTracker:
     def _go_to(self, position: Position) -> None:
         if self.current is not None:
             self.driver.stop(self.current)
+            self._hand_back_skip(self.current)
         self.driver.stop_persistent_workers()
         self.driver.restore(position)
         self._position = position
@@ -270,20 +316,30 @@ class LoopTracker:
         `frame` is the code that has asked `iterator` for that batch.
         """
         restored = self._untrained_restore()
-        if not (restored and restored.needs_more_batches(frame, iterator)):
+        if restored and restored.needs_more_batches(frame, iterator):
+            if empty.began_midway:
+                return self._begin_restored_epoch_afresh(restored)
+        elif not (empty.is_next_of_iter and empty.skipped_at_start and self._after_break != "continue"):
             return None
-        if empty.began_midway:
-            return self._begin_restored_epoch_afresh(restored)
-        # A sampler or a dataset that keeps its place between loops has only now gone back to its beginning.
+        # A skip has used up the epoch. Or a sampler or a dataset that keeps its place between loops has only now
+        # gone back to its beginning.
         self.driver.stop(empty)
-        self._position = self.driver.position_before(restored.position.epoch, previous=empty)
+        self._hand_back_skip(empty)
+        self._position = self.driver.position_before(empty.position.epoch, previous=empty)
         self.current = None
-        return self._begin()
+        refill = self._begin(is_refill=True)
+        refill.is_next_of_iter = empty.is_next_of_iter
+        return refill
 
     def _begin_restored_epoch_afresh(self, restored: RestoredPosition) -> EpochIterator:
         self._go_to(restored.position)
         self._position = self.driver.position_before(restored.position.epoch)
-        return self._begin()
+        return self._begin(is_refill=True)
+
+
+def _skipped_in_vain(abandoned: EpochIterator) -> int:
+    """What a peek at the beginning of an epoch has skipped. The loop that trains on that epoch skips it again."""
+    return 0 if abandoned.was_trained_on or abandoned.began_midway else abandoned.skipped_at_start
 
 
 def _check_repeatable(iteration: EpochIterator, name: str) -> None:
