@@ -33,7 +33,7 @@ def small_batches(monkeypatch):
     """Windows and batches then end within rows, and a batch has parts of several tensors."""
     monkeypatch.setattr(files, "WINDOW", 112)
     monkeypatch.setattr(conversion, "BATCH", 22)
-    monkeypatch.setattr(conversion, "_WIDENED_AT_ONCE", 8)
+    monkeypatch.setattr(conversion, "_ROUNDED_AT_ONCE", 8)
 
 
 def save_history(url, states, **options):
@@ -419,6 +419,43 @@ def test_the_call_is_harmless_to_its_process(tmp_path, monkeypatch, capfd, caplo
     assert capfd.readouterr() == ("", "") and caplog.text == ""
     if name != "folder":
         assert_same(read(tmp_path / name)["float32"], expected(list(states.values()), torch.half)["float32"])
+
+
+def threads_that_torch_adds(url, destination):
+    """The most threads at once that are not Python's, beyond those from before the export."""
+
+    def foreign_threads():
+        return len(list(Path("/proc/self/task").iterdir())) - threading.active_count()
+
+    def counting(*arguments):
+        round_into_place(*arguments)
+        counts.append(foreign_threads())
+
+    torch.set_num_threads(32)
+    counts, round_into_place = [], conversion._round_into_place
+    conversion._round_into_place = counting
+    before = foreign_threads()
+    ckptio.export(url, destination, dtype="bf16", average_last=2)
+    return max(counts) - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_export_starts_no_team_of_torchs_threads(tmp_path):
+    url = save_history(tmp_path / "run", {key: {"w": torch.ones(1 << 20)} for key in [1, 2]})
+    assert run(1, threads_that_torch_adds, url, tmp_path / "out")[0] < 16
+
+
+def test_a_block_at_the_edge_of_two_windows_is_read_once(tmp_path, monkeypatch):
+    def counting(backend, path, start, stop):
+        sizes.append(stop - start)
+        return original(backend, path, start, stop)
+
+    tensors = {"small": torch.ones(100), "large": torch.arange(3e6)}
+    url, sizes, original = save_history(tmp_path / "run", {1: tensors}), [], PosixBackend.open
+    monkeypatch.setattr(files, "WINDOW", 3 << 20)
+    monkeypatch.setattr(PosixBackend, "open", counting)
+    assert_same(exported(url, tmp_path / "out.safetensors"), tensors)
+    assert 12_000_400 <= sum(sizes) < 12_001_000
 
 
 def test_a_torch_with_another_writer_gives_the_same_tensors(tmp_path, monkeypatch):

@@ -1,28 +1,41 @@
-"""Cast and average tensors, a batch of elements at a time. torch does the arithmetic, so a cast is torch's own."""
+"""Cast and average tensors, a batch of elements at a time.
+
+NumPy widens and adds, on the thread that has read the batch. torch rounds, so that a cast is torch's own.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from queue import LifoQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from ckptio.backends.buffers import aligned
 from ckptio.convert.exports.layout import ExportTensor, WantedBytes
-from ckptio.errors import ConfigError, StateMismatchError
+from ckptio.errors import ConfigError
 from ckptio.format.dtypes import ITEM_SIZE
+from ckptio.store.read.arrays import as_numbers
 from ckptio.store.read.checkpoint import Checkpoint
-from ckptio.store.read.reader import CheckpointReader
+from ckptio.store.read.shared_blocks import SharedBlocks, SharingReader
 from ckptio.store.read.whole import fill
 from ckptio.tensors.flatten import DTYPES
 from ckptio.threads import in_parallel
 
-BATCH = 2 << 20
+BATCH = 1 << 20
 """How many numbers are converted at a time."""
-_BATCHES_AT_ONCE = 4
-_WIDENED_AT_ONCE = 1 << 17  # So many stay in the processor's cache until they have been added.
+_BATCHES_AT_ONCE = 8
+_ROUNDED_AT_ONCE = 1 << 15
+"""For more, torch would give each thread here a team of threads, as large as that of the training."""
+_PARTS_OF = {
+    "complex32": "float16",
+    "bcomplex32": "bfloat16",
+    "complex64": "float32",
+    "complex128": "float64",
+}
+"""A complex element counts as two numbers."""
 
 
 class _Span(NamedTuple):
@@ -35,15 +48,12 @@ class _Span(NamedTuple):
 
 
 class _Workspace:
-    """The memory for one batch. It costs nothing until it is touched.
-
-    It holds no tensor: one that was made in the caller's `inference_mode` could not be changed by another thread.
-    """
+    """The memory for one batch. It costs nothing until it is touched."""
 
     def __init__(self) -> None:
         self.stored = aligned(BATCH * 8)
-        self.total = aligned(BATCH * 8)
-        self.widened = aligned(_WIDENED_AT_ONCE * 8)
+        self.widened = np.frombuffer(aligned(BATCH * 4), np.uint32)
+        self.total = np.frombuffer(aligned(BATCH * 8), np.float64)
 
 
 class TensorConverter:
@@ -53,7 +63,8 @@ class TensorConverter:
     """
 
     def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
-        self._readers = [CheckpointReader(checkpoint) for checkpoint in checkpoints]
+        shared = SharedBlocks()
+        self._readers = [SharingReader(each, shared, starts_threads=False) for each in checkpoints]
         self._newest = checkpoints[0]
         self._free_workspaces: LifoQueue[_Workspace] = LifoQueue()
         for _ in range(_BATCHES_AT_ONCE):
@@ -69,13 +80,14 @@ class TensorConverter:
         workspace = self._free_workspaces.get()
         try:
             is_average = len(batch[0].tensor.sources) > 1
-            numbers = self._mean(batch, workspace) if is_average else self._read(batch, 0, workspace)
-            _round_into_place(batch, numbers)
+            with np.errstate(all="ignore"):  # Infinities and NaNs go through in silence, as in torch.
+                numbers = self._mean(batch, workspace) if is_average else self._read(batch, 0, workspace)
+                _round_into_place(batch, numbers)
         finally:
             self._free_workspaces.put(workspace)
 
-    def _read(self, batch: list[_Span], source: int, workspace: _Workspace) -> Tensor:
-        """The batch's numbers in one of the checkpoints, end to end."""
+    def _read(self, batch: list[_Span], source: int, workspace: _Workspace) -> NDArray[Any]:
+        """The batch's numbers in one of the checkpoints, end to end, in a type that holds them exactly."""
         dtype = batch[0].tensor.sources[source].copy.dtype
         item_size = ITEM_SIZE[dtype]
         edges = [0, *accumulate(span.length * item_size for span in batch)]
@@ -84,27 +96,28 @@ class TensorConverter:
             for span, (start, stop) in zip(batch, pairwise(edges), strict=True)
         ]
         fill(self._readers[source], wanted)
-        return _as_numbers(workspace.stored[: edges[-1]], dtype)
+        raw = np.frombuffer(workspace.stored[: edges[-1]], np.uint8)
+        numbers = as_numbers(raw, _PARTS_OF.get(dtype, dtype), workspace.widened)
+        assert numbers is not None
+        return numbers
 
-    def _mean(self, batch: list[_Span], workspace: _Workspace) -> Tensor:
+    def _mean(self, batch: list[_Span], workspace: _Workspace) -> NDArray[np.float64]:
         """The mean in float64, where a narrower value that is the same in all checkpoints comes out unchanged."""
-        count = len(self._readers)
-        scale = (
-            0.5 ** count.bit_length()
-        )  # A power of two loses no digit, and keeps the sum from overflowing.
-        room = _as_numbers(workspace.widened, "float64")
-        for source in range(count):
+        sources = batch[0].tensor.sources
+        # Only float64 itself can overflow the sum. Scaling by a power of two prevents that, and loses no digit.
+        may_overflow = any(source.copy.dtype in ("float64", "complex128") for source in sources)
+        scale = 0.5 ** len(sources).bit_length() if may_overflow else 1
+        for source in range(len(sources)):
             numbers = self._read(batch, source, workspace)
-            total = _as_numbers(workspace.total, "float64")[: len(numbers)]
-            for part, subtotal in zip(
-                numbers.split(_WIDENED_AT_ONCE), total.split(_WIDENED_AT_ONCE), strict=True
-            ):
-                widened = room[: len(part)].copy_(part)
-                if source == 0:
-                    torch.mul(widened, scale, out=subtotal)
-                else:
-                    subtotal.add_(widened, alpha=scale)
-        return total.div_(count * scale)
+            if may_overflow:
+                numbers = np.multiply(numbers, scale, dtype=np.float64)
+            total = workspace.total[: len(numbers)]
+            if source == 0:
+                total[:] = numbers
+            else:
+                total += numbers
+        total /= len(sources) * scale
+        return total
 
 
 def _in_batches(wanted: Sequence[WantedBytes]) -> Iterator[list[_Span]]:
@@ -114,7 +127,7 @@ def _in_batches(wanted: Sequence[WantedBytes]) -> Iterator[list[_Span]]:
     for tensor, start, room in wanted:
         dtypes = (tensor.dtype, *(source.copy.dtype for source in tensor.sources))
         item_size = ITEM_SIZE[tensor.dtype]
-        most = BATCH // 2 if _torch_dtype(tensor.dtype).is_complex else BATCH
+        most = BATCH // 2 if tensor.dtype in _PARTS_OF else BATCH
         first = start // item_size
         while room:
             count = min(len(room) // item_size, most - used[dtypes])
@@ -128,49 +141,35 @@ def _in_batches(wanted: Sequence[WantedBytes]) -> Iterator[list[_Span]]:
     yield from open_batches.values()
 
 
-def _round_into_place(batch: list[_Span], numbers: Tensor) -> None:
-    results = [_as_numbers(span.into, span.tensor.dtype) for span in batch]
-    all_fit = _surely_fit(numbers, results[0].dtype)
-    parts = numbers.split([len(result) for result in results])
-    for span, part, result in zip(batch, parts, results, strict=True):
-        if not all_fit:
-            check_range(span.tensor.name, part, result.dtype)
-        result.copy_(part)
-
-
-def _surely_fit(numbers: Tensor, dtype: torch.dtype) -> bool:
-    """A quick test, which a NaN or an infinity fails too."""
+def _round_into_place(batch: list[_Span], numbers: NDArray[Any]) -> None:
+    tensor = batch[0].tensor
+    dtype = DTYPES[_PARTS_OF.get(tensor.dtype, tensor.dtype)]
     largest = torch.finfo(dtype).max
-    if torch.finfo(numbers.dtype).max <= largest:
-        return True
-    if numbers.dtype.itemsize == 1:  # torch cannot compare these.
-        return False
-    low, high = torch.aminmax(numbers)
-    return bool(-largest <= low.item() and high.item() <= largest)
+    # A quick test, which a NaN or an infinity fails too.
+    all_fit = not tensor.may_overflow or (
+        -largest <= float(numbers.min()) and float(numbers.max()) <= largest
+    )
+    for span in batch:
+        result = torch.frombuffer(span.into, dtype=dtype)
+        own, numbers = numbers[: len(result)], numbers[len(result) :]
+        if not all_fit:
+            check_range(span.tensor.name, own, dtype)
+        parts = torch.from_numpy(own).split(_ROUNDED_AT_ONCE)
+        for into, part in zip(result.split(_ROUNDED_AT_ONCE), parts, strict=True):
+            into.copy_(part)
 
 
-def check_range(name: str, numbers: Tensor, dtype: torch.dtype) -> None:
+def check_range(name: str, numbers: NDArray[Any], dtype: torch.dtype) -> None:
     """Raise if a finite number is too large for `dtype`."""
     limits = torch.finfo(dtype)
-    for part in numbers.reshape(-1).split(_WIDENED_AT_ONCE):
-        before = part.double()
-        after = part.to(dtype).double()
-        # A cast to a type that has no infinity may give its largest number instead.
-        is_lost = ~after.isfinite() | (before.abs() > limits.max * (1 + limits.eps / 2))
-        too_large = before[is_lost & before.isfinite()]
-        if len(too_large):
-            raise ConfigError(
-                f"{name!r} holds {too_large[0].item():.7g}, which is too large for {dtype}, whose largest number is "
-                f"{limits.max:.7g}. Choose a wider --dtype, or leave the tensor out with --key."
-            )
-
-
-def _as_numbers(memory: memoryview, dtype: str) -> Tensor:
-    """The same memory as real numbers. A complex element is two."""
-    return torch.frombuffer(memory, dtype=_torch_dtype(dtype).to_real())
-
-
-def _torch_dtype(name: str) -> torch.dtype:
-    if name not in DTYPES:
-        raise StateMismatchError(f"The export needs the dtype {name}, which this torch lacks.")
-    return DTYPES[name]
+    finite = numbers[np.isfinite(numbers)]
+    if not finite.size:
+        return
+    extreme = max(float(finite.min()), float(finite.max()), key=abs)
+    rounded = torch.tensor(extreme, dtype=torch.float64, device="cpu").to(dtype).item()
+    # A cast to a type that has no infinity may give its largest number instead.
+    if not np.isfinite(rounded) or abs(extreme) > limits.max * (1 + limits.eps / 2):
+        raise ConfigError(
+            f"{name!r} holds {extreme:.7g}, which is too large for {dtype}, whose largest number is "
+            f"{limits.max:.7g}. Choose a wider --dtype, or leave the tensor out with --key."
+        )

@@ -30,7 +30,8 @@ from ckptio.errors import AlreadyExistsError, StorageError
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.progress import progress
 from ckptio.store.read.checkpoint import Checkpoint
-from ckptio.store.read.reader import CheckpointReader, copy_bytes
+from ckptio.store.read.reader import copy_bytes
+from ckptio.store.read.shared_blocks import SharedBlocks, SharingReader
 from ckptio.store.read.whole import fill
 from ckptio.store.run import Run
 from ckptio.threads import ThreadPool, in_parallel, within
@@ -52,7 +53,7 @@ class _TensorSource:
 
     def __init__(self, checkpoints: Sequence[Checkpoint]) -> None:
         self._checkpoints = checkpoints
-        self._reader = CheckpointReader(checkpoints[0])
+        self._reader = SharingReader(checkpoints[0], SharedBlocks())
         self._converter: TensorConverter | None = None
 
     def prepare(self, layout: ExportLayout) -> None:

@@ -37,7 +37,8 @@ class ExportTensor(NamedTuple):
     def may_overflow(self) -> bool:
         """Whether a source may hold a number that is too large for `dtype`."""
         stored = {source.copy.dtype for source in self.sources} - {self.dtype}
-        return any(ITEM_SIZE[dtype] >= ITEM_SIZE[self.dtype] for dtype in stored)
+        has_only_exponents = "float8_e8m0fnu" in stored
+        return has_only_exponents or any(ITEM_SIZE[dtype] >= ITEM_SIZE[self.dtype] for dtype in stored)
 
 
 class WantedBytes(NamedTuple):

@@ -93,7 +93,7 @@ def _cast_sparse(value: Any, name: str, dtype: torch.dtype) -> Any:
         return type(value)(_cast_sparse(item, f"{name}/{index}", dtype) for index, item in enumerate(value))
     elif isinstance(value, torch.Tensor) and value.layout != torch.strided and value.is_floating_point():
         numbers = value.coalesce().values() if value.is_sparse else value.values()
-        check_range(name.lstrip("/"), numbers, dtype)
+        check_range(name.lstrip("/"), numbers.double().numpy(), dtype)
         return value.to(dtype)
     return value
 
