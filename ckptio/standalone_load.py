@@ -1,21 +1,23 @@
 """`load`, for a look at a checkpoint from outside its run."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
 
-from ckptio.config import Config
+from ckptio.config import Config, load_options
 from ckptio.distributed.world import World, global_rank_and_size
+from ckptio.errors import ConfigError
 from ckptio.listeners import Listeners
 from ckptio.loading.restorer import Apply, Restorer
-from ckptio.loading.sources import plan_dicts, plan_state, restore_any
+from ckptio.loading.sources import restore_any
+from ckptio.loading.suggestions import Caller
+from ckptio.loading.transforms import TransformedLoad
 from ckptio.saving.arguments import check_step
 from ckptio.state.entries import State
 from ckptio.state.extent import is_spread
 from ckptio.state.load_context import LoadContext
-from ckptio.state.script.skipping import skip_names
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
 
 
@@ -25,6 +27,8 @@ def load(
     *,
     step: int | None = None,
     skip: Iterable[str] = (),
+    rename: Mapping[str, str] | None = None,
+    grow: Iterable[str] = (),
     cast: bool = False,
     process_group: "dist.ProcessGroup | None" = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -39,7 +43,12 @@ def load(
         url: A run's folder, a `torch.save` file, safetensors or a DCP folder.
         state: The entries to restore in place. The checkpoint may have more.
         step: The checkpoint to take. By default it is the newest that is neither damaged nor diverged.
-        skip: Entries to leave out. For another tool's files, also keys within them, where `*` stands for any text.
+        skip: Glob patterns for what to leave as it is: entries, or names within them, such as "model/head.*". Those
+            may be missing on either side. An optimizer's state for a skipped parameter is skipped too.
+        rename: New prefixes for the saved names, as in {"model/": "student/backbone."}. `skip` and `grow` see the
+            new names. An optimizer's state follows its parameters.
+        grow: Glob patterns for tensors that may be larger than was saved. The saved values fill their leading
+            corner, and the rest stays as it is.
         cast: Allow floating-point tensors of another dtype than was saved.
         process_group: The ranks that load together.
         storage_options: For the fsspec file system of `url`.
@@ -49,9 +58,9 @@ def load(
         `state`. Without one, the whole checkpoint as nested dicts of CPU tensors.
 
     Raises:
-        ConfigError: An argument is wrong, or `url` holds something that is no checkpoint.
+        ConfigError: An argument is wrong, a pattern matches nothing, or `url` holds something that is no checkpoint.
         NotFoundError: There is no checkpoint at `url`, or none of `step`.
-        StateMismatchError: The checkpoint does not fit `state`.
+        StateMismatchError: The checkpoint does not fit `state`. The message suggests what would resolve that.
         CorruptError: It is damaged, and there is nothing to fall back to.
         StorageError: The storage failed.
         CoordinationError: A rank is absent.
@@ -59,7 +68,12 @@ def load(
     config = Config.of({"url": url, "storage_options": storage_options, "timeout": timeout})
     run = Run(config.url, config.storage_options, config.timeout)
     step = None if step is None else check_step(step)
-    skipped = skip_names(skip)
+    try:
+        options = load_options.parse({"skip": _listed(skip), "rename": rename, "grow": _listed(grow)})
+    except ValueError as error:
+        raise ConfigError(f"The argument {error}") from None
+    if options.grow and state is None:
+        raise ConfigError("`grow` needs a `state` with the larger tensors.")
     what = "load()" if step is None else f"load(step={step})"
 
     this_rank = global_rank_and_size()
@@ -74,18 +88,29 @@ def load(
 
     def plan(context: LoadContext) -> Apply:
         if state is None:
-            return plan_dicts(context, dicts, skipped)
+            return TransformedLoad(context, None, options).plan_dicts(dicts)
         live = State(state, rank=context.rank, world_size=context.world_size, job=world.job)
-        return plan_state(context, live, skipped, everything=False)
+        transformed = TransformedLoad(context, live, options)
+        return transformed.plan(transformed.left_out, everything=False)
 
     restorer = Restorer(
-        world, what, plan, Listeners.for_rank(run.url, world.rank), cast=cast, alone_as=alone_as
+        world,
+        what,
+        plan,
+        Listeners.for_rank(run.url, world.rank),
+        cast=cast,
+        caller=Caller.LOAD,
+        alone_as=alone_as,
     )
     try:
         restore_any(restorer, run, config.url, config.storage_options, step)
     finally:
         world.main.flush()
     return dicts if state is None else state
+
+
+def _listed(patterns: Iterable[str]) -> Iterable[str]:
+    return list(patterns) if isinstance(patterns, Iterator) else patterns
 
 
 def _needs_all_ranks(state: Mapping[Any, Any] | None) -> bool:

@@ -145,6 +145,7 @@ def _shown_options(config: Config) -> dict[str, Any]:
     return options | {
         "url": run_of(config).url,
         "load_path": config.load_path and redact_url(config.load_path),
+        "load_options": config.load_options.shown(),
         "keep_best": config.keep_best and config.keep_best._asdict(),
         "storage_options": sorted(
             name for name, value in config.storage_options.items() if value is not None

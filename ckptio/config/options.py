@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, NotRequired, Self, TypedDict
 
 from ckptio.backends.redact import redact_key
 from ckptio.config import parsers
+from ckptio.config.load_options import parse as parse_load_options
 from ckptio.config.metadata import parse as parse_metadata
 from ckptio.errors import ConfigError
 from ckptio.events import Listener
@@ -40,11 +41,34 @@ class KeepBest(TypedDict):
     count: NotRequired[int]
 
 
+class LoadPathOptions(TypedDict, total=False):
+    """The `load_options` option, as in `{"only": ["model"], "skip": ["model/head.*"]}`. See docs/fine-tuning.md.
+
+    Attributes:
+        step: The checkpoint of `load_path` to take. By default it is the newest.
+        only: The entries to take. The run then starts at step 0, with its own random state.
+        skip: As for `load`.
+        rename: As for `load`.
+        grow: As for `load`.
+        cast: As for `load`.
+        storage_options: For `load_path`, in the place of the job's. Never stored or logged.
+    """
+
+    step: int | None
+    only: Iterable[str] | None
+    skip: Iterable[str] | None
+    rename: Mapping[str, str] | None
+    grow: Iterable[str] | None
+    cast: bool
+    storage_options: Mapping[str, Any] | None
+
+
 class CommonOptions(TypedDict, total=False):
     """`Options` without `save_interval`, for which a trainer may have units of its own."""
 
     autoresume: bool
     load_path: str | os.PathLike[str] | None
+    load_options: LoadPathOptions | None
     hyperparameters: Literal["match", "script", "checkpoint"]
     memory_interval: int | str | timedelta | None
     replicas: int | None
@@ -73,6 +97,8 @@ class Options(CommonOptions, total=False):
     Attributes:
         autoresume: With `False`, a URL that already holds checkpoints is refused. `True` by default.
         load_path: Where to start from while the run has no checkpoint: another run, or another tool's files.
+        load_options: What to take from `load_path`, and under which names: `step`, `only`, `skip`, `rename`, `grow`,
+            `cast` and `storage_options`. They never apply to the run's own checkpoints.
         hyperparameters: What a resume does if the script's optimizer or scheduler settings were edited. "match",
             the default, raises; "script" takes the new ones; "checkpoint" takes the saved ones.
         save_interval: How often `maybe_save` saves to storage: a number of steps, or a time.
@@ -110,7 +136,7 @@ class Config:
     url: Annotated[str, parsers.location] = field(repr=False)
     autoresume: Annotated[bool, parsers.switch] = True
     load_path: Annotated[str | None, parsers.location] = field(default=None, repr=False)
-    load_options: Annotated[LoadOptions, LoadOptions] = field(default_factory=LoadOptions)
+    load_options: Annotated[LoadOptions, parse_load_options] = field(default_factory=LoadOptions)
     hyperparameters: Annotated[str, parsers.hyperparameters] = "match"
     save_interval: Annotated[int | timedelta | None, parsers.interval] = None
     memory_interval: Annotated[int | timedelta | None, parsers.interval] = None
@@ -150,6 +176,10 @@ class Config:
         if "url" not in checked:
             raise ConfigError("The option 'url' is missing: give the folder or bucket of the run.")
         config = cls(**checked)
+        if config.load_options != LoadOptions() and not config.load_path:
+            raise ConfigError(
+                "'load_options' needs a 'load_path': they never apply to the run's own checkpoints."
+            )
         for name in _SNAPSHOT_OPTIONS:
             if getattr(config, name) and not config.background:
                 raise ConfigError(f"{name!r} needs 'background: true': the agent holds the snapshots.")
@@ -188,4 +218,4 @@ def _may_show(name: str, value: Any) -> bool:
     if isinstance(value, Real | timedelta):
         return True
     is_one_setting = isinstance(value, str) and not re.search(r"[^\W\d]\s*[:=]|://", value)
-    return is_one_setting and name not in ("url", "load_path", "storage_options")
+    return is_one_setting and name not in ("url", "load_path", "load_options", "storage_options")

@@ -37,9 +37,11 @@ class YamlFile:
         self.outline = {key: _children(node) for key, node in _children(syntax).items()}
         """The syntax tree's nodes, by top-level key and then by the key under it, for the whole file."""
 
-    def numbers_as_typed(self, section: str) -> dict[str, str]:
-        """The text of each value in a top-level section that YAML takes for a number."""
+    def numbers_as_typed(self, section: str, inner: str | None = None) -> dict[str, str]:
+        """The text of each value that YAML takes for a number, in a top-level section or in one `inner` to that."""
         nodes = self.outline.get(section, {})
+        if inner is not None:
+            nodes = _children(nodes.get(inner))
         return {key: node.value for key, node in nodes.items() if node.tag.endswith((":int", ":float"))}
 
     def blank_reference(self, parent: DictConfig, key: str) -> str | None:

@@ -73,6 +73,8 @@ def _read_section(file: "YamlFile", overridden: Mapping[str, Any]) -> dict[str, 
     options = {str(key): plain(section[key]) for key in section if key not in overridden}
     # YAML reads 0500 as 320, 1:30 as 90 and 1.000 as 1. The options' own parsers get what was typed.
     options |= {key: text for key, text in file.numbers_as_typed(SECTION).items() if key in options}
+    if isinstance(options.get("load_options"), dict):
+        options["load_options"] |= file.numbers_as_typed(SECTION, "load_options")
     for key in ("url", "load_path", "local_dir"):
         if key in options:
             _check_location(file, section, key, options[key], unfilled=file.keys)

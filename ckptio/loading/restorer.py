@@ -20,6 +20,7 @@ from ckptio.listeners import Listeners
 from ckptio.loading import mismatches
 from ckptio.loading.choice import Chooser
 from ckptio.loading.reading import read_tensors
+from ckptio.loading.suggestions import Caller
 from ckptio.log import log
 from ckptio.retention.policy import abandoning
 from ckptio.saving.nearby import NearbySaves, UncommittedSave
@@ -66,6 +67,7 @@ class Restorer:
         listeners: Listeners,
         *,
         cast: bool = False,
+        caller: Caller = Caller.OTHER,
         alone_as: RankAndSize | None = None,
         nearby: NearbySaves | None = None,
     ) -> None:
@@ -73,6 +75,7 @@ class Restorer:
         Args:
             what: Names the user's call, for messages.
             cast: Whether a tensor may get another floating-point dtype than was saved.
+            caller: Decides how an error spells the options that it suggests.
             alone_as: For a process that loads by itself, though it is one of several ranks: which one it is.
             nearby: The saves that the nodes have in memory or on their disks.
         """
@@ -81,6 +84,7 @@ class Restorer:
         self._plan = plan
         self._listeners = listeners
         self._cast = cast
+        self._caller = caller
         self._alone_as = alone_as
         self._nearby = nearby or NearbySaves(world)
 
@@ -178,7 +182,9 @@ class Restorer:
 
                 # 3. Check: all that does not fit, on any rank, is raised on all before anything changes.
                 report = mismatches.pool(exchange, context)
-            mismatches.raise_if_any(world.main, self.what, context, report, is_alone=bool(self._alone_as))
+            mismatches.raise_if_any(
+                world.main, self.what, context, report, is_alone=bool(self._alone_as), caller=self._caller
+            )
 
             # 4. Read: bytes go straight into the tensors, and each block is checked on its way.
             source = read_tensors(world, self.what, context, self._listeners)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection
 
-from ckptio.loading.sources import plan_state
+from ckptio.loading.load_options import LoadOptions
+from ckptio.loading.transforms import TransformedLoad
 from ckptio.state.entries import GRADIENTS, State, is_skipped
 from ckptio.state.gradients import restoring
 from ckptio.state.load_context import LoadContext
@@ -18,33 +19,39 @@ def plan_resume(
     context: LoadContext,
     skip: Collection[str],
     postponed: Collection[str],
-    is_own: bool,
+    load_options: LoadOptions | None,
 ) -> Callable[[], None]:
     """Plan to restore the entries, their settings and their gradients. Returns what finishes that after the reading.
 
-    `postponed` entries are left for a later resume. `is_own` is false for a `load_path`.
+    `postponed` entries are left for a later resume. `load_options` are for a `load_path`, and `None` for the
+    run's own checkpoints.
     """
     assert training.script is not None  # `begin_resume` has read it.
     state = training.now()
+    is_own = load_options is None
     record = read_record(context.checkpoint, context.rank if context.same_world else None)
 
     skip = skipping.with_parts(state, skip)
     in_force = skipping.names_in_force(context, state, skip, spent=record.skip if record and is_own else ())
     training.spent_skips = skip - in_force
-    left_out = {*in_force, *postponed}
+    # Another tool's files can be skipped in part. A restart then restores all, since its checkpoint is none of those.
+    also_skip = in_force if context.checkpoint.commit.imported else ()
+    load = TransformedLoad(context, state, load_options or LoadOptions(), also_skip)
+    skipped = in_force | load.left_out
+    left_out = {*skipped, *postponed}
     for handler in state.handlers:
         handler.leave_out(left_out)
 
-    recorded = record.settings if record else None
+    recorded = load.follow(record.settings) if record else None
     comparison = SettingsComparison(
-        training.script, recorded, state, context, skip=in_force, postponed=postponed
+        training.script, recorded, state, context, skip=skipped, postponed=postponed
     )
     reconciliation = Reconciliation(training.hyperparameters, comparison)
-    restore_entries = plan_state(context, state, {*left_out, GRADIENTS}, everything=True)
+    restore_entries = load.plan({*left_out, GRADIENTS}, everything=True)
     restore_gradients = restoring.plan_restore(
         context,
         state,
-        wanted=_are_gradients_wanted(state, left_out),
+        wanted=_are_gradients_wanted(state, left_out) and not load.changes_weights(),
         keeps_used=record is None or record.used_gradients,
     )
 
@@ -52,7 +59,7 @@ def plan_resume(
         reconciliation.apply(restore_entries)
         restore_gradients()
         # With entries skipped, the record may not be that of the present weights.
-        not_finite = record.not_finite if record and not in_force else None
+        not_finite = record.not_finite if record and not (in_force or context.is_transformed) else None
         training.finish_resume(state, reconciliation.in_force, not_finite)
         if context.rank == 0 and skip:
             skipping.report(context, state, skip, in_force)

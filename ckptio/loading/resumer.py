@@ -1,25 +1,26 @@
 """Where a resume starts from: the run itself, or while that holds nothing to go on from, `load_path`."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from ckptio.distributed.world import World
-from ckptio.errors import NotFoundError, StateMismatchError
+from ckptio.errors import ConfigError, NotFoundError, StateMismatchError
 from ckptio.format.records import Parent
 from ckptio.listeners import Listeners
 from ckptio.loading.load_options import LoadOptions
-from ckptio.loading.restorer import LoadResult, Restorer
+from ckptio.loading.restorer import Apply, LoadResult, Restorer
 from ckptio.loading.resume_plan import plan_resume
 from ckptio.loading.sources import restore_any
+from ckptio.loading.suggestions import Caller
 from ckptio.log import log
 from ckptio.retention.policy import abandoning
 from ckptio.saving.nearby import NearbySaves
 from ckptio.state.script import skipping
 from ckptio.state.script.record import newest_record
 from ckptio.state.training import TrainingState
-from ckptio.store.catalog import has_only_diverged
+from ckptio.store.catalog import CheckpointInfo, has_only_diverged
 from ckptio.store.commit import Lineage
 from ckptio.store.run import Run
 from ckptio.tensors.flatten import python_gc_paused
@@ -51,9 +52,7 @@ class Resumer:
     def _resume(
         self, what: str, step: int | None, skip: set[str], postponed: Collection[str], nearby: NearbySaves
     ) -> LoadResult | None:
-        def restorer(*, is_own: bool) -> Restorer:
-            plan = partial(plan_resume, self.training, skip=skip, postponed=postponed, is_own=is_own)
-            return Restorer(self.world, what, plan, self.listeners, nearby=nearby if is_own else None)
+        plan = partial(plan_resume, self.training, skip=skip, postponed=postponed)
 
         # `step` is one of the run's own, or else the step of `load_path` that the run starts from.
         channel = self.world.main
@@ -69,19 +68,42 @@ class Resumer:
         if self.load_path and own_step is None and not nearby.uncommitted:
             fresh_start = channel.ask_leader(what, self._abandon_if_diverged, Lineage | None)
         if fresh_start is None:
-            result = restorer(is_own=True).restore(self.run, own_step)
+            plan_own = partial(plan, load_options=None)
+            restorer = Restorer(
+                self.world, what, plan_own, self.listeners, caller=Caller.RESUME, nearby=nearby
+            )
+            result = restorer.restore(self.run, own_step)
             if result:
                 return result
 
         if self.load_path:
-            source = Run(self.load_path, self.storage_options, self.run.timeout)
-            result = restore_any(restorer(is_own=False), source, self.load_path, self.storage_options, step)
-            is_foreign = result.info.sequence == 0
-            parent = Parent(result.info.url, None if is_foreign else result.info.step)
-            return LoadResult(result.info, fresh_start or Lineage(), parent=parent)
+            info, parent = self._start_from(self.load_path, what, step, plan)
+            return LoadResult(info, fresh_start or Lineage(), parent=parent)
         if step is not None:
             raise NotFoundError(f"{self.run.url} has no checkpoint of step {step}. It holds none.")
         return None
+
+    def _start_from(
+        self, load_path: str, what: str, step: int | None, plan: Callable[..., Apply]
+    ) -> tuple[CheckpointInfo, Parent]:
+        """Restore from `load_path`. The step in the first value is the run's own, and that in the second the saved."""
+        options = self.load_options
+        if step is None:
+            step = options.step
+        elif options.step not in (None, step):
+            raise ConfigError(
+                f"{what} and `load_options` name different steps of `load_path`: {options.step} there."
+            )
+        storage_options = self.storage_options if options.storage_options is None else options.storage_options
+        source = Run(load_path, storage_options, self.run.timeout)
+        plan_start = partial(plan, load_options=options)
+        restorer = Restorer(
+            self.world, what, plan_start, self.listeners, cast=options.cast, caller=Caller.LOAD_PATH
+        )
+        info = restore_any(restorer, source, load_path, storage_options, step).info
+        is_foreign = info.sequence == 0
+        parent = Parent(info.url, None if is_foreign else info.step)
+        return replace(info, step=0) if options.only else info, parent
 
     def _is_step_of_load_path(self, step: int) -> bool:
         """On rank 0: whether `step` names the start in `load_path`. A restart then continues the run itself."""

@@ -1,14 +1,10 @@
 """A load's source is a run, or what another tool wrote. The code for the latter is imported on use."""
 
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
-from ckptio.errors import ConfigError, NotFoundError
-from ckptio.loading.restorer import Apply, LoadResult, Restorer
-from ckptio.state.as_dicts import plan_whole
-from ckptio.state.entries import State
-from ckptio.state.load_context import LoadContext
+from ckptio.errors import NotFoundError
+from ckptio.loading.restorer import LoadResult, Restorer
 from ckptio.store.catalog import nothing_at
 from ckptio.store.run import Run
 
@@ -32,36 +28,3 @@ def restore_any(
     if result is None:
         raise nothing_at(run)
     return result
-
-
-def plan_state(context: LoadContext, state: State, skip: Collection[str], everything: bool) -> Apply:
-    """Plan to restore the entries of `state`. With `everything`, as in a resume, all the source must be used."""
-    if context.checkpoint.commit.imported:
-        from ckptio.loading.foreign.matching import EntryMatcher
-
-        return EntryMatcher(context, state, skip, everything).plan()
-    if not everything:  # A resume passes over such a name, which may be meant for its `load_path`.
-        _refuse_to_skip_parts(state, skip)
-    return state.plan_restore(context, skip, everything)
-
-
-def _refuse_to_skip_parts(state: State, skip: Collection[str]) -> None:
-    for entry in state.handlers:
-        parts = [name for name in skip if name.startswith(f"{entry.name}/") and "*" not in name]
-        if parts:
-            raise ConfigError(
-                f"{min(parts)!r} cannot be skipped: from a ckptio run, {entry.name!r} loads whole or not at all. "
-                f"To leave out a part, load what `ckptio export --key {entry.name}` writes."
-            )
-
-
-def plan_dicts(context: LoadContext, into: dict[Any, Any], skip: Collection[str]) -> Apply:
-    """Plan to read the whole source `into` an empty dict."""
-    from ckptio.convert.foreign.view import CheckpointView, ForeignCheckpoint, as_items, open_reader
-
-    source = context.checkpoint
-    if isinstance(source, ForeignCheckpoint):
-        values = {key: value for key, value in source.values.items() if key not in skip}
-        view = CheckpointView(source, lambda: as_items(values, source))
-        context.look_at(view, partial(open_reader, view))
-    return plan_whole(context, into, skip)

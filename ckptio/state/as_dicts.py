@@ -11,6 +11,7 @@ from ckptio.format.records import Copy
 from ckptio.format.regions import whole
 from ckptio.state.entries import OWN_ENTRIES
 from ckptio.state.load_context import LoadContext
+from ckptio.state.partial_values import without_skipped
 from ckptio.state.rank_view import Variants
 from ckptio.tensors.decoding import TorchDecoder
 
@@ -88,6 +89,8 @@ class _DictPlanner:
 
     def _tree(self, name: str) -> Any:
         variants = self._context.variants(name)
+        if (skip := self._context.skip).may_match_within(name):
+            variants = [(ranks, without_skipped(tree, name, skip)) for ranks, tree in variants]
         if self._checkpoint.entries[name].kind in ("loader", "loaders") and len(variants) > 1:
             return _DifferingTrees(variants, name)  # A rank's position is kept whole.
         return self._context.merge(variants, name, wanted=None, settle=_DifferingTrees)

@@ -242,6 +242,7 @@ class State:
 
         stored_names = context.checkpoint.paths.keys()
         context.claimed |= names
+        context.live_entries = self.names()
         if everything:
             context.spare.update(name for name in stored_names - names if not is_skipped(name, skip))
         if lacking := sorted(names - stored_names):
@@ -250,6 +251,7 @@ class State:
                 f"{listed(repr(name) for name in stored_names if name != RANDOM)}; to leave one as it is, "
                 f"pass skip=[{lacking[0]!r}])"
             )
+            self.note_missing(context, lacking)
             return lambda: None
 
         context.homes.owners = weight_owners(self.handlers)
@@ -266,10 +268,22 @@ class State:
 
         return apply
 
+    def note_missing(self, context: LoadContext, entries: Collection[str]) -> None:
+        """Tell the context of entries that the checkpoint lacks, and of their tensors, which it may have elsewhere."""
+        missing = context.misfits.missing
+        for name in entries:
+            missing[name] = tuple(self.tensors[name].shape) if name in self.tensors else None
+        for name, module in self.modules(loading=False).by_entry.items():
+            if name in entries:
+                tensors = {f"{name}/{escape(key)}": value for key, value in module.values.items()}
+                missing |= {key: tuple(value.shape) for key, value in tensors.items() if value is not None}
+
 
 def is_skipped(name: str, skip: Collection[str]) -> bool:
     """Whether `skip` names this entry, or a container that it is in."""
-    return any(name == other or name.startswith(f"{other}/") for other in skip)
+    while name and name not in skip:
+        name, _, _ = name.rpartition("/")
+    return bool(name)
 
 
 def _plan_tensors(context: LoadContext, tensors: Mapping[str, Any]) -> None:
@@ -277,6 +291,7 @@ def _plan_tensors(context: LoadContext, tensors: Mapping[str, Any]) -> None:
     targets.add_tensors(tensors)
     if others := [name for name in targets.names if name not in context.checkpoint.tensors]:
         context.problems += [f"{name!r} is a tensor here, but not there" for name in others]
+        context.misfits.unfit.update(others)
     else:
         context.fill_all(targets)
 
@@ -292,6 +307,7 @@ def _plan_handlers(load: LoadScope, handlers: list[StateHandler]) -> dict[str, C
             load.context.problems.append(
                 f"{handler.name!r} is of the kind {handler.kind!r} here and {stored_kind!r} there"
             )
+            load.context.misfits.unfit.add(handler.name)
     return steps
 
 

@@ -37,7 +37,7 @@ def watch_unsaved(
     unsaved = {
         key: _UnsavedTensor(leaf, write_count(leaf), digest(leaf))
         for key, leaf in leaves.items()
-        if key not in stored and isinstance(leaf, Tensor) and leaf.numel()
+        if key not in stored and isinstance(leaf, Tensor) and leaf.numel() and key not in context.skip
     }
 
     def check() -> None:

@@ -11,32 +11,45 @@ To plan, most entries call `restore` with their live value. The rest pick a tree
 """
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ckptio.errors import StateMismatchError
 from ckptio.format.records import Copy
-from ckptio.format.regions import Region, intersect, whole
+from ckptio.format.regions import Region, intersect, slices, whole
 from ckptio.format.values import Tag, was_on_gpu
 from ckptio.state.homes import HOST, Homes, able_to_hold
+from ckptio.state.misfits import Misfits, can_grow
+from ckptio.state.partial_values import PartialValuePlanner
+from ckptio.state.patterns import NamePatterns
 from ckptio.state.rank_view import RankView
-from ckptio.state.value_planner import PlannedValue, ValuePlanner
+from ckptio.state.value_planner import PlannedValue
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.read.reader import CheckpointReader
 from ckptio.tensors.decoding import TorchDecoder
 from ckptio.tensors.fill import Filler, ReadItem
 from ckptio.tensors.flatten import DTYPE_NAMES, DTYPES, Targets
-from ckptio.tensors.shards import Leaf, Sharded
+from ckptio.tensors.shards import Leaf, Sharded, parts
 from ckptio.tensors.strides import allocate
 
 RANDOM = "ckptio.random"
 
 OpenReader = Callable[[Callable[[int], None]], CheckpointReader]
 """Opens the stored bytes, given a callback for the progress."""
+
+
+class UnusedPattern(NamedTuple):
+    """A pattern or a prefix that matches nothing on this rank."""
+
+    option: str
+    text: str
+    names: list[str]
+    """Those that it could have matched."""
 
 
 class LoadContext(RankView):
@@ -48,13 +61,28 @@ class LoadContext(RankView):
         self.open_reader: OpenReader = partial(CheckpointReader, checkpoint)
         self.problems: list[str] = []
         """What does not fit, in clauses in which "here" is the live state and "there" the checkpoint."""
+        self.misfits = Misfits()
+        """The names in those problems that an option would resolve."""
+        self.live_entries: set[str] = set()
         self.claimed: set[str] = set()
         """Names in the checkpoint that this rank restores. See `spare`."""
         self.homes = Homes(partial(_stored_random, checkpoint, rank), same_world=self.same_world)
 
+        # What the load is asked to change. `ckptio.loading.transforms` sets these.
+        self.is_transformed = False
+        self.skip = NamePatterns()
+        self.grow = NamePatterns()
+        self.saved_names: Mapping[str, str] = {}
+        """Under `rename`: the name that each tensor was saved under, by the one that it has now."""
+        self.unused_patterns: list[UnusedPattern] = []
+        self.state_getters: dict[str, Callable[[], Any]] = {}
+        """By entry: what gives an object's live state, for `restore` to call if it is given none."""
+
         # What one entry tells those that are planned after it.
         self.group_order: dict[int, list[int]] = {}
         """By an optimizer's id: for each of its parameter groups, that group's position when it was saved."""
+        self.new_groups: dict[int, list[int]] = {}
+        """By the id of an optimizer whose parameters may have changed: the positions of groups that were not saved."""
         self.leave_random = False
         """Set by an entry that finds the ranks in other roles, which the saved random state would not suit."""
 
@@ -99,7 +127,10 @@ class LoadContext(RankView):
             buffers: The names of a module's buffers. They may come from another rank, or be widened.
             dtensors: Gives the owner's DTensors. One that the live value lacks is spread as one of these is.
         """
-        return ValuePlanner(self, name, value, resizable, keep_own, buffers, dtensors).plan()
+        if value is None and name in self.state_getters:
+            with suppress(Exception):  # It may have no state until it has been loaded or used.
+                value = self.state_getters[name]()
+        return PartialValuePlanner(self, name, value, resizable, keep_own, buffers, dtensors).plan()
 
     def decode(self, tree: Any, name: str, leaf: Callable[[str, str], Any]) -> Callable[[], Any]:
         """Call `leaf(name, tag)` for each tensor of a tree. Returns what gives the value, once they are filled."""
@@ -122,15 +153,28 @@ class LoadContext(RankView):
 
     # Tensors that exist
 
-    def fill(self, name: str, target: Leaf, tag: str = "tensor") -> None:
-        """Plan to fill a live tensor in place. Another shape or dtype is noted as a problem."""
+    def fill(self, name: str, target: Leaf, tag: str = "tensor", *, may_grow: bool = False) -> None:
+        """Plan to fill a live tensor in place. Another shape or dtype is noted as a problem.
+
+        With `may_grow`, or if `grow` has its name, a larger tensor gets the saved one in its leading corner.
+        """
         copy = self.copy(name, tag)
         if copy.shape != target.shape:
-            self.problems.append(f"{name!r} has the shape {tuple(target.shape)} here and {copy.shape} there")
-        elif isinstance(target, Sharded) and self._would_mix(copy, target):
+            if not (can_grow(copy.shape, target.shape) and (may_grow or name in self.grow)):
+                self._note_other_shape(name, copy, target)
+                return
+            target = _leading_corner(target, copy.shape)
+        if isinstance(target, Sharded) and self._would_mix(copy, target):
             raise self.no_value(name)
-        elif self.check_dtype(name, copy, target.dtype, may_widen=tag == "buffer"):
+        if self.check_dtype(name, copy, target.dtype, may_widen=tag == "buffer"):
             self.filler.add(name, copy, target)
+
+    def _note_other_shape(self, name: str, copy: Copy, target: Leaf) -> None:
+        problem = f"{name!r} has the shape {tuple(target.shape)} here and {copy.shape} there"
+        if name in self.grow:
+            problem += " (`grow` can neither shrink a tensor nor change its number of dimensions)"
+        self.problems.append(problem)
+        self.misfits.note_shapes(name, target.shape, copy.shape)
 
     def fill_all(self, live: Targets, buffers: Container[str] = ()) -> None:
         """`fill` for each, by a shorter way for those that simply fit. There may be 100,000."""
@@ -163,6 +207,10 @@ class LoadContext(RankView):
         if floating and (self._cast or (may_widen and dtype.itemsize > stored.itemsize)):
             return True
         self.problems.append(f"{name!r} is {DTYPE_NAMES[dtype]} here and {copy.dtype} there")
+        if floating:
+            self.misfits.needs_cast = True
+        else:
+            self.misfits.unfit.add(name)
         return False
 
     def dtype(self, copy: Copy) -> torch.dtype:
@@ -217,6 +265,19 @@ class LoadContext(RankView):
             self.filler.add(name, copy, tensor)
             self._made[source] = tensor.numpy() if is_array else tensor
         return self._made[source]
+
+
+def _leading_corner(target: Leaf, shape: tuple[int, ...]) -> Leaf:
+    """Views of what this rank holds of that corner of a tensor. It may hold none of it."""
+    corner = whole(shape)
+    if not isinstance(target, Sharded):
+        return target.detach()[slices(corner, corner)]
+    regions, tensors = [], []
+    for region, tensor in parts(target):
+        if part := intersect(region, corner):
+            regions.append(part)
+            tensors.append(tensor.detach()[slices(part, region)])
+    return target._replace(shape=shape, regions=tuple(regions), tensors=tuple(tensors))
 
 
 def _saved_strides(copy: Copy, tag: str) -> list[int] | None:

@@ -6,10 +6,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ckptio.format.names import escape
 from ckptio.state.entries import State
 from ckptio.state.holdings import held, parameters_of
-from ckptio.state.modules.module_state import ParameterName
+from ckptio.state.modules.module_state import stored_name
 
 
 class Trainables(NamedTuple):
@@ -78,8 +77,3 @@ def named_parameters(state: State) -> dict[str, Tensor]:
             named[f"#{unnamed}"] = parameter
             unnamed += 1
     return named
-
-
-def stored_name(named: ParameterName) -> str:
-    """The name of a parameter's tensor in a checkpoint."""
-    return f"{named.entry}/{escape(named.key)}" if named.entry else named.key

@@ -114,8 +114,7 @@ def test_what_is_given_in_place_of_a_run_is_named(saved, tmp_path):
 
 def test_a_part_of_an_entry_is_not_loaded_against_the_callers_word(saved):
     state = {"b": {"c": torch.zeros(2)}}
-    with pytest.raises(ckptio.ConfigError, match="'b/c' cannot be skipped"):
-        ckptio.load(saved, state, skip=["b/c"])
+    ckptio.load(saved, state, skip=["b/c"])
     assert not state["b"]["c"].any()
 
 

@@ -23,6 +23,7 @@ from ckptio.tensors.flatten import DTYPE_NAMES, FlatState, InlineEncoder
 
 WEIGHTS = "model"
 """The entry that a bare state dict becomes."""
+_UNREADABLE = "unreadable"
 
 
 class ViewEntry(NamedTuple):
@@ -45,6 +46,8 @@ class _UnreadDecoder(TorchDecoder):
     """Leaves a sparse or quantized tensor in parts, since those have not been read."""
 
     def torch(self, kind: str, parts: Any) -> Any:
+        if kind == _UNREADABLE:
+            return Unreadable(parts)
         return _CompositeTensor(kind, parts) if isinstance(parts, dict) else super().torch(kind, parts)
 
 
@@ -60,6 +63,8 @@ class _ForeignEncoder(FlatState):
         return InlineEncoder.fields(self, value, name, depth)
 
     def other(self, value: Any, name: str, depth: int) -> Any:
+        if isinstance(value, Unreadable) and self._view.keeps_unreadable:
+            return ["torch", _UNREADABLE, value.reason]
         if isinstance(value, Unreadable):
             self.refuse(name, value.reason)
         if isinstance(value, _CompositeTensor):
@@ -84,11 +89,17 @@ class _ForeignEncoder(FlatState):
 
 
 class CheckpointView(Checkpoint):
-    """A checkpoint of given entries, whose tensors lie in `origin`. `items` is called when they are first needed."""
+    """A checkpoint of given entries, whose tensors lie in `origin`. `items` is called when they are first needed.
 
-    def __init__(self, origin: Checkpoint, items: Callable[[], Iterable[ViewEntry]]) -> None:
+    With `keeps_unreadable` it is only for `values_of`, which gives such values back.
+    """
+
+    def __init__(
+        self, origin: Checkpoint, items: Callable[[], Iterable[ViewEntry]], keeps_unreadable: bool = False
+    ) -> None:
         super().__init__(origin.run, origin.commit)
         self.origin = origin
+        self.keeps_unreadable = keeps_unreadable
         self._items = items
 
     def __str__(self) -> str:

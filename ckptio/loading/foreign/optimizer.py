@@ -1,6 +1,6 @@
 """Turn torch's state dict of an optimizer into the form in which ckptio stores one: by parameter name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ckptio.convert.foreign.source import UnreadTensor
 from ckptio.convert.foreign.view import read_now
-from ckptio.loading.foreign.weights import Rename
+from ckptio.format.names import entry_key
 from ckptio.state.load_context import LoadContext
 from ckptio.state.optimizers.optimizer_state import OptimizerState, family, local_optimizer
 from ckptio.tensors.flatten import Inline
@@ -33,11 +33,11 @@ def fit_optimizer(
     stored: dict[str, Any],
     state: OptimizerState,
     optimizer: Optimizer,
-    renames: Sequence[Rename],
+    weights: Mapping[str, str],
 ) -> dict[str, Any] | None:
     """The state dict by parameter name, or `None` if it does not fit, which `context` is then told.
 
-    `renames` are those that were chosen for the modules' keys.
+    `weights` has the names that the modules' tensors have here, by their keys in the source.
     """
     groups = stored["param_groups"]
     algorithm = family(local_optimizer(optimizer))
@@ -46,9 +46,11 @@ def fit_optimizer(
             f"{state.name!r} is {algorithm} here and another kind of optimizer there: only one of the "
             f"two has the setting {min(differing)!r}"
         )
+        context.misfits.unfit.add(state.name)
         return None
-    names_by_group = _parameter_names(context, groups, state, optimizer, renames)
+    names_by_group = _parameter_names(context, groups, state, optimizer, weights)
     if names_by_group is None:
+        context.misfits.unfit.add(state.name)
         return None
 
     # DCP makes every key a string.
@@ -73,16 +75,22 @@ def _parameter_names(
     groups: list[dict[str, Any]],
     state: OptimizerState,
     optimizer: Optimizer,
-    renames: Sequence[Rename],
+    weights: Mapping[str, str],
 ) -> list[list[str]] | None:
     """For each stored group, the live names of its parameters. Without names, positions decide, as in torch."""
     live = [state.keys(group) for group in optimizer.param_groups]
     known = {name for names in live for name in names}
 
-    def renamed(name: str) -> str:
-        if name in known:
-            return name
-        return next((new for rename in renames if (new := rename(name)) in known), name)
+    own_names = state.own_names()
+    keys = {name: key for key, name in own_names.items()}
+
+    def renamed(key: str) -> str:
+        if key not in weights:
+            return key
+        # One that the optimizer does not have now gets its module's key, by which a skip of it is known.
+        return keys.get(
+            weights[key], key if key in known else str(entry_key(weights[key].rpartition("/")[2]))
+        )
 
     stored = [group.get("param_names") or group["params"] for group in groups]
     stored_have_names = all(isinstance(name, str) for names in stored for name in names)
@@ -97,12 +105,18 @@ def _parameter_names(
             "(build the model with use_orig_params=True)"
         )
         return None
-    if stored_sizes != live_sizes:
+    if stored_sizes == live_sizes:
+        return live
+    # Parameters that are new, and skipped, had no position.
+    new = context.skip.among(set(own_names.values()).difference(weights.values()))
+    old = [[key for key in names if own_names.get(key) not in new] for names in live]
+    old = [names for names, all_names in zip(old, live, strict=True) if names or not all_names]
+    if stored_sizes != list(map(len, old)):
         context.problems.append(
             f"the groups of {state.name!r} have {live_sizes} parameters here and {stored_sizes} there"
         )
         return None
-    return live
+    return old
 
 
 def _settings(context: LoadContext, group: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ckptio._compat.state_dicts import without_wrappers
 from ckptio.convert.foreign.source import UnreadTensor
-from ckptio.errors import listed
 from ckptio.format.names import escape
 from ckptio.state.load_context import LoadContext
 from ckptio.state.modules.module_state import ModuleState
@@ -27,15 +26,6 @@ class _PrefixSwap(NamedTuple):
 
     def apply(self, key: str) -> str:
         return self.new + key[len(self.old) :] if key.startswith(self.old) else key
-
-
-class FittedWeights(NamedTuple):
-    """What a module is to load."""
-
-    values: dict[str, Any]
-    """By the module's keys."""
-    kept: list[str]
-    """The full names of the values that the source lacks, and that stay as they are."""
 
 
 def choose_names(stored: Mapping[str, Any], live: Mapping[str, Any], module: nn.Module) -> Rename:
@@ -74,57 +64,44 @@ def _possible_swaps(keys: list[str], module: nn.Module) -> list[_PrefixSwap]:
 
 
 def fit_weights(
-    context: LoadContext,
-    stored: Mapping[str, Any],
-    state: ModuleState,
-    module: nn.Module,
-    skipped: Callable[[str], bool],
-) -> FittedWeights:
-    """Find a value for each of the module's keys.
-
-    `stored` has the module's names already. Whatever does not fit is reported to `context`.
-    """
+    context: LoadContext, stored: Mapping[str, Any], state: ModuleState, module: nn.Module
+) -> dict[str, Any]:
+    """`stored`, which has the module's names already, as a ckptio checkpoint would hold it."""
     live = state.values
-    name = state.name
-    offered = {key: value for key, value in stored.items() if not skipped(f"{name}/{key}")}
+    offered = {key for key in stored if f"{state.name}/{escape(key)}" not in context.skip}
     # One name of a tied tensor fills all its names.
     by_identity = {
-        _identity(live[key]): offered[key] for key in offered if key in live and _is_tensor(live[key])
+        _identity(live[key]): stored[key] for key in stored if key in offered and _is_tensor(live.get(key))
     }
-    extra = _extra_keys(offered, live, module)
-    # A module's own loading code may know old names, and give values to the keys that came later.
-    values = {key: offered[key] for key in extra if state.judges(key)}
-    left_to_module = {key for key in live if state.judges(key) and not skipped(f"{name}/{key}")}
-    kept: list[str] = []
-    missing: list[str] = []
+    values: dict[str, Any] = {}
     for key, value in live.items():
-        if key in offered:
-            values[key] = offered[key]
+        if key in stored:
+            values[key] = stored[key]
         elif _is_tensor(value) and _identity(value) in by_identity:
             values[key] = by_identity[_identity(value)]
-        elif key not in left_to_module:
+        elif _is_late_counter(key, stored, live) and not state.judges(key):
             values[key] = _unchanged(value)
-            # torch does not ask for this counter either: files from before it existed are still in use.
-            if skipped(f"{name}/{key}") or key.rpartition(".")[2] == "num_batches_tracked":
-                kept.append(f"{name}/{key}")
-            else:
-                missing.append(f"{name}/{key}")
-    if missing:
-        context.problems.append(
-            f"the checkpoint lacks {listed(map(repr, missing))} (to leave keys as they are, name them in `skip`, "
-            "where * stands for any text)"
-        )
-    context.spare.update(f"{name}/{escape(key)}" for key in extra if key not in values)
-    return FittedWeights(values, kept)
+    values |= {key: stored[key] for key in _extra_keys(stored, live, module)}
+    # What will not be loaded may be something that cannot be read.
+    unwanted = (
+        key for key in values if key in stored and not (key in offered and (key in live or state.judges(key)))
+    )
+    return values | {key: None for key in unwanted if not isinstance(values[key], UnreadTensor)}
 
 
-def _extra_keys(offered: Mapping[str, Any], live: Mapping[str, Any], module: nn.Module) -> list[str]:
+def _is_late_counter(key: str, stored: Mapping[str, Any], live: Mapping[str, Any]) -> bool:
+    """Whether a key is a BatchNorm's counter, in a file from before that existed. torch does not ask for it either."""
+    mean = key.removesuffix("num_batches_tracked") + "running_mean"
+    return key.rpartition(".")[2] == "num_batches_tracked" and (mean in stored or mean not in live)
+
+
+def _extra_keys(stored: Mapping[str, Any], live: Mapping[str, Any], module: nn.Module) -> list[str]:
     """The source's keys that the module neither has, nor is known to do without."""
     unsaved = _unsaved_buffers(module, live)
     obsolete = list(_obsolete_patterns(module))
     return [
         key
-        for key in offered
+        for key in stored
         if key not in live and key not in unsaved and not any(re.search(pattern, key) for pattern in obsolete)
     ]
 

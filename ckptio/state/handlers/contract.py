@@ -14,6 +14,7 @@ from ckptio.state.handlers.by_rank import plan_states_by_rank
 from ckptio.state.handlers.scope import LoadScope, ModuleStates, SaveScope
 from ckptio.state.holdings import weights_of
 from ckptio.state.modules.module_state import ModuleState
+from ckptio.state.optimizers.new_groups import with_new_groups
 from ckptio.tensors.flatten import FlatState
 from ckptio.tensors.shards import Leaf, is_dtensor
 
@@ -244,8 +245,13 @@ class StateHandler:
         if self.is_sharded:
             _, state = context.restore(self.name, self.state_dict(), resizable=lambda _: True)
             return lambda: self.load_state_dict(state())
-        accessors = objects.Accessors(self.state_dict, self.load_state_dict)
-        return objects.plan_restore(context, self.name, self.value, accessors)
+        is_changed = context.skip.may_match_within(self.name) or context.grow.may_match_within(self.name)
+        if is_changed and objects.may_be_asked_early(self.value):
+            context.state_getters[self.name] = self.state_dict
+        set_state = with_new_groups(context, self.value, self.load_state_dict)
+        return objects.plan_restore(
+            context, self.name, self.value, objects.Accessors(self.state_dict, set_state)
+        )
 
     def parts_to_skip(self) -> Collection[str]:
         """Names that a divisible entry adds to the `skip` of each resume."""

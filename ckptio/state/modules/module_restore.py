@@ -79,12 +79,17 @@ class ModuleRestore:
         if not state.self_loading_prefixes:
             return []
         stored = {key for tree in self._context.own_trees(state.name) for key in self._names_by_key(tree)}
-        only_stored = [key for key in stored - state.values.keys() if state.judges(key)]
+        only_stored = [
+            key for key in stored - state.values.keys() if state.judges(key) and not self._is_skipped(key)
+        ]
         if self._context.world_size == 1 or not stored.issuperset(state.values):
             return only_stored
         # The keys of modules that are not here belong to other stages of a pipeline.
         here = {self._state.stored_name(prefix) for prefix, _ in self._state.modules}
         return [key for key in only_stored if key.rpartition(".")[0] in here]
+
+    def _is_skipped(self, key: str) -> bool:
+        return f"{self._state.name}/{escape(key)}" in self._context.skip
 
     def _names_by_key(self, stored_tree: Any) -> dict[str, str]:
         """The keys of a stored state dict, each with its full name in the checkpoint."""
@@ -106,8 +111,9 @@ class ModuleRestore:
         for key, value in self._handed.items():
             if key not in stored and not state.judges(key) and not isinstance(value, Sharded):
                 context.problems.append(f"the checkpoint lacks {state.name + '/' + key!r}")
+                context.misfits.missing[f"{state.name}/{escape(key)}"] = None
         for key in self._handed:
-            if key in stored and key in state.raw_keys:
+            if key in stored and key in state.raw_keys and not self._is_skipped(key):
                 self._check_dtype(stored[key], state.raw[state.raw_keys[key]])
 
     def _check_dtype(self, name: str, live: Any) -> None:
@@ -134,11 +140,24 @@ class ModuleRestore:
         if stored_tree is None or (stored is None and (live is None or not self._context.records_layout)):
             return live
         versions = Decoder(lambda name, tag: None).decode(stored or {}, self._state.name)
+        versions |= self._versions_of_skipped_modules()
         return {
             prefix.removesuffix("."): dict(
                 versions.get(self._state.stored_name(prefix), usual_metadata(module))
             )
             for prefix, module in self._state.modules
+        }
+
+    def _versions_of_skipped_modules(self) -> dict[str, Any]:
+        """A module all of whose keys are skipped is given its own values, and so must be told its own version."""
+        state = self._state
+        if not self._context.skip:
+            return {}
+        loaded = [key for key in state.values if not self._is_skipped(key)]
+        return {
+            name: version
+            for name, version in (get_metadata(state.values) or {}).items()
+            if not any(key.startswith(f"{name}." if name else "") for key in loaded)
         }
 
     # Once the tensors are filled

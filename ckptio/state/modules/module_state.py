@@ -45,6 +45,11 @@ ParameterNames = dict[int, list[ParameterName]]
 """By the id of what an optimizer would hold."""
 
 
+def stored_name(named: ParameterName) -> str:
+    """The name of a parameter's tensor in a checkpoint."""
+    return f"{named.entry}/{escape(named.key)}" if named.entry else named.key
+
+
 def unchanged(value: Any) -> Any:
     """The `view` of a parameter that is stored just as its optimizer holds it."""
     return value
@@ -102,6 +107,10 @@ class ModuleState(ModuleTree):
     def ids(self) -> Iterator[int]:
         """The ids of the module's own objects that are stored."""
         return map(id, self.raw.values())
+
+    def identities(self) -> dict[str, int]:
+        """By full name: the id of each of those objects. The names of a tied tensor share one."""
+        return {f"{self.name}/{escape(key)}": id(self.raw[raw_key]) for key, raw_key in self.raw_keys.items()}
 
     @property
     def has_parameters_elsewhere(self) -> bool:

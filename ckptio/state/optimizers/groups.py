@@ -1,6 +1,6 @@
 """Match an optimizer's parameter groups with the saved ones. They may have been reordered, split or joined."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckptio.errors import StateMismatchError, listed
@@ -37,34 +37,46 @@ def _items(list_tree: list[Any]) -> list[Any]:
 
 
 def match_groups(
-    context: LoadContext, name: str, variants: Variants, live: Sequence[list[str]]
+    context: LoadContext,
+    name: str,
+    variants: Variants,
+    live: Sequence[list[str] | None],
+    dropped: Container[str] = (),
 ) -> list[list[SavedGroup]] | None:
     """For each live group, the saved ones that its parameters were in. `None` if some were in none.
 
-    `variants` are those of the optimizer `name`, and `live` has the keys of each live group's parameters.
-    What does not fit is noted in the context.
+    `variants` are those of the optimizer `name`. `live` has the keys of each live group's parameters, or `None`
+    for a new group, which matches no saved one. The saved keys in `dropped` need no live parameter. What does not
+    fit is noted in the context.
     """
     saved = _group_of_each_parameter(context, name, variants)
-    live_keys = [key for keys in live for key in keys]
+    live_keys = [key for keys in live for key in keys or ()]
     context.claimed.update(f"{name}/state/{escape(key)}" for key in live_keys)
-    context.spare.update(f"{name}/state/{escape(key)}" for key in saved.keys() - live_keys)
+    context.spare.update(
+        f"{name}/state/{escape(key)}" for key in saved.keys() - live_keys if key not in dropped
+    )
     if missing := [key for key in live_keys if key not in saved]:
         problem = f"{name!r} has {listed(map(repr, missing))} here but not there"
         if missing[0].startswith("#"):
             problem += " (parameters get their names from the modules in `state`)"
+        else:
+            context.misfits.missing |= dict.fromkeys(f"{name}/state/{escape(key)}" for key in missing)
         context.problems.append(problem)
         return None
 
-    matches = []
+    matches: list[list[SavedGroup]] = []
+    ranks, tree = variants[0]
     for position, keys in enumerate(live):
-        if not keys:  # A group with no parameters has only its position to go by.
-            ranks, tree = variants[0]
+        if keys:
+            sources = list({id(saved[key]): saved[key] for key in keys}.values())
+            if len({records.encode(source.settings) for source in sources}) > 1:
+                context.problems.append(_joins_unlike(name, keys))
+            matches.append(sources)
+        elif keys is not None and position < len(stored_groups(tree)):
+            # A group with no parameters has only its position to go by.
             matches.append([_saved_group(stored_groups(tree), position, ranks)])
-            continue
-        sources = list({id(saved[key]): saved[key] for key in keys}.values())
-        if len({records.encode(source.settings) for source in sources}) > 1:
-            context.problems.append(_joins_unlike(name, keys))
-        matches.append(sources)
+        else:
+            matches.append([])
     return matches
 
 
@@ -122,6 +134,11 @@ def _group_of_each_parameter(context: LoadContext, name: str, variants: Variants
 
 
 def _saved_group(groups: list[dict[str, Any]], position: int, ranks: list[int]) -> SavedGroup:
-    tree = groups[position] if position < len(groups) else {}
-    settings = {key: value for key, value in tree.items() if key not in ("params", *IMPLEMENTATION_KEYS)}
-    return SavedGroup(position, settings, ranks)
+    tree = groups[position]
+    return SavedGroup(position, settings_of(tree), ranks)
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """What a load restores of a group, or of its tree."""
+    left_out = ("params", "param_names", *IMPLEMENTATION_KEYS)
+    return {key: value for key, value in group.items() if key not in left_out}

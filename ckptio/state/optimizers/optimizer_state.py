@@ -6,10 +6,11 @@ the notes below beside it. So it loads whatever the order of the parameters, and
 
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from ckptio.errors import CorruptError, StateMismatchError
 from ckptio.format.names import escape
@@ -17,13 +18,20 @@ from ckptio.log import log
 from ckptio.state import objects
 from ckptio.state.holdings import parameters_of
 from ckptio.state.load_context import LoadContext
-from ckptio.state.modules.module_state import ParameterName, is_replicated, shape_of, unchanged
+from ckptio.state.modules.module_state import ParameterName, is_replicated, shape_of, stored_name, unchanged
 from ckptio.state.optimizers import moments
 from ckptio.state.optimizers.custom_code import has_torchs_layout, is_converted, is_torchs, loads_itself
 from ckptio.state.optimizers.deferral import offer_for_later
-from ckptio.state.optimizers.groups import match_groups, plan_settings, stored_groups, stored_parameters
+from ckptio.state.optimizers.following import FollowedParameters
+from ckptio.state.optimizers.groups import (
+    match_groups,
+    plan_settings,
+    settings_of,
+    stored_groups,
+    stored_parameters,
+)
 from ckptio.state.optimizers.handover import RestoredOptimizer, hand_over
-from ckptio.state.optimizers.parameter_state import ParameterState, fresh_beside
+from ckptio.state.optimizers.parameter_state import ParameterState, SavedWeight, fresh_beside
 from ckptio.state.rank_view import Variants
 from ckptio.tensors.flatten import FlatState, Inline, OfObject, is_dense
 from ckptio.tensors.shards import as_leaf, is_dtensor, local_shard
@@ -93,7 +101,14 @@ class OptimizerState:
         """The parameters that are in no module of `state`, and no entry of their own."""
         self._names: dict[int, list[ParameterName]] = {}
         """By a parameter's id. Only a flat parameter has several."""
+        self._known = known
         self._name_parameters(known)
+
+        # A load that is transformed changes `_names` to those in the checkpoint, and leaves out what it skips.
+        self._dropped: set[str] = set()
+        """Saved keys that need no live parameter."""
+        self._weights: dict[str, SavedWeight] = {}
+        """By key, for the parameters that another entry has."""
 
     def keys(self, group: dict[str, Any]) -> list[str]:
         """The stored keys of the parameters of a live group."""
@@ -182,6 +197,7 @@ class OptimizerState:
     def plan_restore(self, context: LoadContext) -> Callable[[], object]:
         """Plan to restore the optimizer. Returns what finishes that, once the tensors are filled."""
         trees = context.own_trees(self.name)
+        self._refuse_stale_masters(context, trees)
         if all(type(tree) is dict and OWN_LAYOUT in tree for tree in trees):
             self._plan_masters(context, trees)
             return objects.plan_part(context, self.name, OWN_LAYOUT, self._optimizer)
@@ -202,10 +218,24 @@ class OptimizerState:
                 f"{self.name!r} is an optimizer here, but not in {context.checkpoint}."
             ) from None
 
+    def _refuse_stale_masters(self, context: LoadContext, trees: list[Any]) -> None:
+        """Nothing tells which weight a master stands for, and the next step would write it over a skipped one."""
+        if not (context.skip and any(type(tree) is dict and MASTERS in tree for tree in trees)):
+            return
+        weights = (
+            named for parts in self._known.values() for named in parts if named.entry not in context.skip
+        )
+        if skipped := context.skip.among(map(stored_name, weights)):
+            context.problems.append(
+                f"{self.name!r} has its own copies of the weights, which cannot follow the skip of {min(skipped)!r}"
+            )
+            context.misfits.unfit.add(self.name)
+
     def _plan_masters(self, context: LoadContext, trees: list[dict[str, Any]]) -> None:
         stored = {key for tree in trees for key in tree.get(MASTERS, ())}
         for key in stored & self.unlisted.keys():
-            context.fill(f"{self.name}/{MASTERS}/{escape(key)}", as_leaf(self.unlisted[key]))
+            if (name := f"{self.name}/{MASTERS}/{escape(key)}") not in context.skip:
+                context.fill(name, as_leaf(self.unlisted[key]))
         commit = context.checkpoint.commit
         if self.unlisted and commit.format == 1 and not commit.imported and context.rank == 0:
             log.warning(
@@ -216,12 +246,16 @@ class OptimizerState:
             )
 
     def _plan_by_name(self, context: LoadContext) -> Callable[[], None]:
+        self._weights = {key: SavedWeight(name) for key, name in self.own_names().items()}
+        if context.is_transformed:
+            self._follow_parameters(context)
         variants = self._own_variant(context) or context.variants(self.name)
         trees = [tree for _, tree in variants]
         if trees[0]["type"] != family(self._optimizer):
             context.problems.append(
                 f"{self.name!r} is {family(self._optimizer)} here and {trees[0]['type']} there"
             )
+            context.misfits.unfit.add(self.name)
         settings_getters = self._plan_groups(context, variants)
 
         rest = self._merge_the_rest(context, variants)
@@ -233,15 +267,57 @@ class OptimizerState:
 
         def apply() -> None:
             state = {parameter: plan.values() for parameter, plan in planned.items()}
+            skipped = self._state_of_skipped()
             settings = [get_settings() for get_settings in settings_getters]
             extra = get_rest()
             extra.pop(_SPREAD, None)
             loose_state = extra.pop(_LOOSE, {})
             converted = extra.pop(_CONVERTED, ())
             hand_over(self._optimizer, RestoredOptimizer(settings, state, loose_state, converted, extra))
+            if skipped:
+                self._optimizer.state.update(skipped)
             self._update_outer_groups(settings)
 
         return apply
+
+    def _follow_parameters(self, context: LoadContext) -> None:
+        """Give each parameter the key that it was saved under, or none if it is skipped."""
+        groups = [group for _, tree in context.variants(self.name) for group in stored_groups(tree)]
+        saved_keys = {key for group in groups for key in stored_parameters(group)}
+        live = [named for parts in self._names.values() for named in parts]
+        followed = FollowedParameters(context, self.name, live, self.own_names(), saved_keys)
+        keys = followed.keys
+        self._dropped = followed.dropped
+        self._weights = {
+            keys[named.key]: SavedWeight(self._weights[named.key].name, followed.shape_before_growth(named))
+            for named in live
+            if named.key in keys and named.key in self._weights
+        }
+        self._names = {
+            identity: [named._replace(key=keys[named.key]) for named in parts if named.key in keys]
+            for identity, parts in self._names.items()
+        }
+        is_same = len(keys) == len(live) == len(saved_keys) and not any(
+            each.grown_from for each in self._weights.values()
+        )
+        if isinstance(self._optimizer, LBFGS) and not is_same:
+            context.problems.append(
+                f"{self.name!r} has one state for all its parameters, which must stay the same"
+            )
+            context.misfits.unfit.add(self.name)
+
+    def own_names(self) -> dict[str, str]:
+        """By a parameter's key: the name of its own tensor, if another entry has that."""
+        return {
+            named.key: stored_name(own)
+            for identity, parts in self._names.items()
+            for named, own in zip(parts, self._known.get(identity, ()), strict=False)
+        }
+
+    def _state_of_skipped(self) -> dict[Tensor, Any]:
+        """A skipped parameter keeps what it has. That is nothing before its first step, with most optimizers."""
+        skipped = [parameter for parameter in self._parameters if not self._names[id(parameter)]]
+        return {each: self._optimizer.state[each] for each in skipped if each in self._optimizer.state}
 
     def _own_variant(self, context: LoadContext) -> Variants:
         """This rank's tree alone, if it has all that the rank needs: the others' may lie in every manifest."""
@@ -257,14 +333,18 @@ class OptimizerState:
 
     def _plan_groups(self, context: LoadContext, variants: Variants) -> list[Callable[[], dict[str, Any]]]:
         """For each live group, what gives the settings that its parameters had, wherever their group stood."""
-        live = list(map(self.keys, self._outer.param_groups))
-        matches = match_groups(context, self.name, variants, live)
+        groups = self._outer.param_groups
+        live = [keys if (keys := self.keys(group)) or not group["params"] else None for group in groups]
+        matches = match_groups(context, self.name, variants, live, self._dropped)
         if matches is None:
             return []
-        context.group_order[id(self._outer)] = [sources[0].position for sources in matches]
+        context.group_order[id(self._outer)] = [sources[0].position if sources else 0 for sources in matches]
+        new_groups = [position for position, sources in enumerate(matches) if not sources]
+        if new_groups or context.is_transformed:
+            context.new_groups[id(self._outer)] = new_groups
         return [
-            plan_settings(context, self.name, keys, sources)
-            for keys, sources in zip(live, matches, strict=True)
+            plan_settings(context, self.name, keys or [], sources) if sources else partial(settings_of, group)
+            for group, keys, sources in zip(groups, live, matches, strict=True)
         ]
 
     def _merge_the_rest(self, context: LoadContext, variants: Variants) -> Any:
@@ -280,8 +360,9 @@ class OptimizerState:
         self, context: LoadContext, trees: Mapping[str, Any], spreads: Mapping[str, Any], had_dtensors: bool
     ) -> dict[Tensor, ParameterState]:
         """Plan the state of each parameter that had any. `trees` and `spreads` are by stored key."""
-        # Code of its own may reset the live tensors before it takes the saved ones.
-        may_fill_in_place = not loads_itself(self._optimizer)
+        # Code of its own may reset the live tensors before it takes the saved ones. And what a load skips or
+        # grows of a tensor must be zero.
+        may_fill_in_place = not loads_itself(self._optimizer) and not (context.skip or context.grow)
         planned = {}
         for group in self._optimizer.param_groups:
             for parameter in group["params"]:
@@ -294,7 +375,13 @@ class OptimizerState:
                 plan = ParameterState(context, self._optimizer, group, parameter, live, had_dtensors)
                 for named in stored:
                     prefix = f"{self.name}/state/{escape(named.key)}"
-                    plan.plan(named, prefix, trees[named.key], spreads.get(named.key, {}))
+                    plan.plan(
+                        named,
+                        prefix,
+                        trees[named.key],
+                        spreads.get(named.key, {}),
+                        self._weights.get(named.key, SavedWeight()),
+                    )
                 planned[parameter] = plan
         # In the saved order, in which an optimizer may add up its state.
         positions = {key: position for position, key in enumerate(trees)}

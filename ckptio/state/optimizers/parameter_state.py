@@ -1,27 +1,38 @@
 """Restore what an optimizer keeps for one parameter. A fresh optimizer has no tensors to fill, so they are made."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import ASGD, Optimizer
 
-from ckptio.format.names import escape
 from ckptio.format.records import Copy
+from ckptio.format.regions import Shape
 from ckptio.format.values import Tag, leaf_tag, members, was_on_gpu
 from ckptio.state.homes import HOST
 from ckptio.state.load_context import LoadContext
 from ckptio.state.modules.module_state import ParameterName, unchanged
 from ckptio.state.optimizers import moments
 from ckptio.state.optimizers.custom_code import is_torchs
+from ckptio.state.value_planner import tensor_names
 from ckptio.tensors.shards import Sharded, as_leaf, is_dtensor, local_shard
 
 _ALWAYS_LIKE_THE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 """In torch's own optimizers."""
 _COUNTS = ("step", "mu_product")
 """The scalars that torch's optimizers keep on the host, unless the step is capturable or fused."""
+_START_AT_ZERO = (*_ALWAYS_LIKE_THE_PARAMETER, "max_exp_avg_sq", "grad_avg", "acc_delta", "exp_inf")
+"""The moments that can grow with their parameter."""
+
+
+class SavedWeight(NamedTuple):
+    """What a load does with the parameter itself."""
+
+    name: str = ""
+    """That of its tensor, or "" if no other entry has it."""
+    grown_from: Shape | None = None
 
 
 class ParameterState:
@@ -50,6 +61,7 @@ class ParameterState:
         self._follows_parameter = False
         """Whether all else goes to the parameter's device, and not only what was on a GPU. `plan` sets it."""
         self._parameter = parameter
+        self._weight = SavedWeight()
         self._live = live
         self._had_dtensors = had_dtensors
         self._tensors: dict[Any, Tensor] = {}
@@ -57,9 +69,17 @@ class ParameterState:
         """By key, in the saved order: what gives the value, or `None` if that is one of `_tensors`."""
 
     def plan(
-        self, named: ParameterName, prefix: str, tree: Any, spreads: Mapping[Any, moments.Spread]
+        self,
+        named: ParameterName,
+        prefix: str,
+        tree: Any,
+        spreads: Mapping[Any, moments.Spread],
+        weight: SavedWeight,
     ) -> None:
         """Plan the state that is stored under one of the parameter's names. Only a flat parameter has several."""
+        self._weight = weight
+        if weight.grown_from is not None and not self._can_grow(prefix, tree, spreads):
+            return
         items = list(members(tree, prefix) or ())
         self._follows_parameter = self._is_torchs or self._was_on_host(named, items)
         for name, stored_key, item in items:
@@ -75,6 +95,20 @@ class ParameterState:
     def values(self) -> dict[Any, Any]:
         """The state, once its tensors are filled."""
         return {key: self._tensors[key] if get is None else get() for key, get in self._getters.items()}
+
+    def _can_grow(self, prefix: str, tree: Any, spreads: Mapping[Any, moments.Spread]) -> bool:
+        """Whether zeros are right for the new part of each tensor in the state. If not, that is noted."""
+        context = self._context
+        for name in sorted(tensor_names(tree, prefix)):
+            key, shape = name[len(prefix) + 1 :], context.copy(name).shape
+            if shape and (key not in _START_AT_ZERO or shape != self._weight.grown_from or key in spreads):
+                context.problems.append(
+                    f"{name!r} cannot grow with its parameter: it is not known to be a moment that starts from zero "
+                    "for each element"
+                )
+                context.misfits.unfit.add(prefix)
+                return False
+        return True
 
     def _was_on_host(self, named: ParameterName, items: list[tuple[str, Any, Any]]) -> bool:
         """Whether the parameter was, going by its moments. The tags of sharded ones do not tell."""
@@ -116,18 +150,16 @@ class ParameterState:
         if self._was_local(copy):
             parameter = local_shard(parameter)
             shape = tuple(parameter.shape)
-        like = key != "step" and copy.shape == shape and not is_lazy(parameter)
-        if (
-            self._is_torchs
-            and key in _ALWAYS_LIKE_THE_PARAMETER
-            and not like
-            and not self._is_resized(named, copy)
-        ):
+        grows = copy.shape == self._weight.grown_from
+        like = key != "step" and (grows or copy.shape == shape) and not is_lazy(parameter)
+        if self._is_torchs and key in _ALWAYS_LIKE_THE_PARAMETER and not like and not self._is_resized(copy):
             context.problems.append(f"{name!r} has the shape {shape} here and {copy.shape} there")
+            context.misfits.unfit.add(name.rpartition("/")[0])
             return None
 
         live = self._live.get(key)
-        if self._keeps_saved_strides(tag, like) and named.view is unchanged and not is_dtensor(parameter):
+        is_plain = named.view is unchanged and not is_dtensor(parameter)
+        if self._keeps_saved_strides(tag, like) and is_plain and not grows:
             if type(live) is Tensor and live.device == device and not _shares_memory(live, parameter):
                 return context.reuse(name, copy, tag, live)
             return context.fresh(name, copy, tag, device)
@@ -135,7 +167,7 @@ class ParameterState:
         if tensor is None:
             tensor = moments.allocate(parameter, live, copy.shape, context.dtype(copy), like, device)
         target = named.view(tensor) if like else tensor
-        context.fill(name, target if isinstance(target, Sharded) else as_leaf(target))
+        context.fill(name, target if isinstance(target, Sharded) else as_leaf(target), may_grow=grows)
         return tensor
 
     def _device_for(self, key: Any, copy: Copy, tag: str) -> torch.device:
@@ -169,10 +201,10 @@ class ParameterState:
         by_rank = 0 < len(copy.ranks) < parameter.device_mesh.size()
         return bool(by_rank or copy.shape == local_shard(parameter).shape != parameter.shape)
 
-    def _is_resized(self, named: ParameterName, moment: Copy) -> bool:
+    def _is_resized(self, moment: Copy) -> bool:
         """Whether this load gives the parameter the shape of a moment, as it does to a lazy one, or else fails."""
         checkpoint = self._context.checkpoint
-        name = f"{named.entry}/{escape(named.key)}"
+        name = self._weight.name
         is_loaded = name in self._context.claimed and name in checkpoint.tensors
         return is_loaded and checkpoint.copies(name)[0].shape == moment.shape
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from ckptio.state.entries import State
 from ckptio.state.handlers.engine import OptimizerView
-from ckptio.state.modules.module_state import ParameterName
-from ckptio.state.parameters import stored_name
+from ckptio.state.modules.module_state import ParameterName, stored_name
 from ckptio.state.script.group_values import copy_of
 from ckptio.state.script.settings import (
     GroupSettings,
