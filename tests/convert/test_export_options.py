@@ -279,6 +279,11 @@ def test_a_tie_that_an_older_checkpoint_lacks_is_kept_and_named(tmp_path):
 def save_and_export_on_one_rank(url, destination):
     rank = dist.get_rank()
     save_history(url, {step: {"own": torch.full((2,), step + 10.0 * rank)} for step in (1, 3)})
+    norm = torch.nn.BatchNorm1d(1)
+    with ckptio.Checkpointer(f"{url}-buffers", {"model": norm}, background=False) as ckpt:
+        for step in (1, 3):
+            norm.running_mean.fill_(step + 10 * rank)
+            ckpt.save(step)
     if rank == 1:  # Rank 0 waits in the barrier meanwhile.
         ckptio.export(url, destination, key="all", average_last=2)
     dist.barrier()
@@ -289,6 +294,12 @@ def test_one_rank_exports_alone_and_each_ranks_values_are_averaged_apart(tmp_pat
     run(2, save_and_export_on_one_rank, url, tmp_path / "out.pt")
     assert_same(read(tmp_path / "out.pt"), {"own": {0: torch.full((2,), 2.0), 1: torch.full((2,), 12.0)}})
     assert_same(exported(url, tmp_path / "one", average_last=2, rank=1), {"own": torch.full((2,), 12.0)})
+    for name in ("out.pt", "out.safetensors"):
+        for rank, mean in [(None, 2), (1, 12)]:
+            weights = exported(
+                f"{url}-buffers", tmp_path / f"{rank}-{name}", "model", average_last=2, rank=rank
+            )
+            assert weights["running_mean"].item() == mean
 
 
 @pytest.mark.parametrize("name", DESTINATIONS)
@@ -483,3 +494,12 @@ def test_memory_grows_neither_with_a_tensor_nor_with_the_checkpoints(tmp_path, n
     url = save_history(tmp_path / "run", dict.fromkeys(range(1, count + 1), state), incremental=True)
     words = ["export", url, tmp_path / name, "--average-last", count, "--dtype", "float64"]
     assert run(1, peak_growth, words)[0] < state["large"].nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_with_the_model(tmp_path):
+    state = {f"w{index}": torch.full((1,), index / 3).expand(3 << 20) for index in range(80)}
+    url = save_history(tmp_path / "run", {1: state, 2: state}, incremental=True)
+    words = ["export", url, tmp_path / "out", "--average-last", 2, "--dtype", "bf16", "--shard-size", "60MB"]
+    assert run(1, peak_growth, words)[0] < 450 << 20  # Under half of one checkpoint.
