@@ -12,7 +12,7 @@ from ckptio.errors import ConfigError
 from ckptio.listeners import Listeners
 from ckptio.loading.restorer import Apply, Restorer
 from ckptio.loading.sources import restore_any
-from ckptio.loading.suggestions import Caller
+from ckptio.loading.suggestions import LoadCaller
 from ckptio.loading.transforms import TransformedLoad
 from ckptio.saving.arguments import check_step
 from ckptio.state.entries import State
@@ -99,7 +99,7 @@ def load(
         plan,
         Listeners.for_rank(run.url, world.rank),
         cast=cast,
-        caller=Caller.LOAD,
+        caller=LoadCaller.LOAD,
         alone_as=alone_as,
     )
     try:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ckptio.distributed.channel import Channel, Exchange
 from ckptio.errors import ConfigError, StateMismatchError, listed, sendable
 from ckptio.loading import suggestions
-from ckptio.loading.suggestions import Caller
+from ckptio.loading.suggestions import LoadCaller
 from ckptio.state.load_context import LoadContext, UnusedPattern
 from ckptio.state.misfits import Misfits
 from ckptio.store.read.checkpoint import Checkpoint
@@ -47,7 +47,7 @@ def raise_if_any(
     report: MismatchReport,
     *,
     is_alone: bool,
-    caller: Caller,
+    caller: LoadCaller,
 ) -> None:
     """All ranks call this, with the pooled report."""
     if not report.problems and not report.unused:

@@ -74,7 +74,7 @@ class _Branch(NamedTuple):
     tree: Any
 
 
-class _Variant(NamedTuple):
+class _SavedTree(NamedTuple):
     """What some ranks saved of one entry."""
 
     kind: str
@@ -117,11 +117,11 @@ class RenamedCheckpoint(Checkpoint):
 
     # Cutting the saved entries
 
-    def _variants_of(self, name: str) -> Iterator[_Variant]:
+    def _variants_of(self, name: str) -> Iterator[_SavedTree]:
         origin = self._origin
         if name not in origin.entries:  # A bare tensor.
             all_ranks = list(range(origin.commit.world_size))
-            yield _Variant("data", all_ranks, list(self._cut(name, ["tensor"], {})), {})
+            yield _SavedTree("data", all_ranks, list(self._cut(name, ["tensor"], {})), {})
             return
         entry = origin.entries[name]
         if entry.kind in _INDIVISIBLE_KINDS and self._renames.divide(name):
@@ -132,7 +132,7 @@ class RenamedCheckpoint(Checkpoint):
         for ranks in entry.groups:
             versions: dict[str, Any] = {}
             branches = list(self._cut(name, origin.tree(name, ranks[0]), versions))
-            yield _Variant(entry.kind, ranks, branches, versions)
+            yield _SavedTree(entry.kind, ranks, branches, versions)
 
     def _cut(
         self, name: str, tree: Any, versions: dict[str, Any], depth: int = 0, key: Any = None
@@ -151,7 +151,7 @@ class RenamedCheckpoint(Checkpoint):
         for child, child_key, item in items:
             yield from self._cut(child, item, versions, depth + 1, child_key)
 
-    def _rename_tensors(self, variants: list[_Variant]) -> dict[str, str]:
+    def _rename_tensors(self, variants: list[_SavedTree]) -> dict[str, str]:
         moves = {branch.old: branch.new for variant in variants for branch in variant.branches}
         saved_names: dict[str, str] = {}
         for old in self._origin.tensors:
@@ -163,8 +163,8 @@ class RenamedCheckpoint(Checkpoint):
 
     # Putting the new ones together
 
-    def _by_new_entry(self, variants: list[_Variant]) -> dict[str, list[_Variant]]:
-        by_entry: dict[str, list[_Variant]] = {}
+    def _by_new_entry(self, variants: list[_SavedTree]) -> dict[str, list[_SavedTree]]:
+        by_entry: dict[str, list[_SavedTree]] = {}
         for variant in variants:
             branches: dict[str, list[_Branch]] = {}
             for branch in variant.branches:
@@ -179,7 +179,7 @@ class RenamedCheckpoint(Checkpoint):
         as_deep = outer[min(branch.depth, len(outer) - 1)]
         return next((name for name in outer if name in self._holders), as_deep)
 
-    def _add_entry(self, name: str, parts: list[_Variant]) -> None:
+    def _add_entry(self, name: str, parts: list[_SavedTree]) -> None:
         parts_by_rank: dict[int, list[int]] = {}
         for number, part in enumerate(parts):
             for rank in part.ranks:

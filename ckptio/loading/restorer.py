@@ -20,7 +20,7 @@ from ckptio.listeners import Listeners
 from ckptio.loading import mismatches
 from ckptio.loading.choice import Chooser
 from ckptio.loading.reading import read_tensors
-from ckptio.loading.suggestions import Caller
+from ckptio.loading.suggestions import LoadCaller
 from ckptio.log import log
 from ckptio.retention.policy import abandoning
 from ckptio.saving.nearby import NearbySaves, UncommittedSave
@@ -67,7 +67,7 @@ class Restorer:
         listeners: Listeners,
         *,
         cast: bool = False,
-        caller: Caller = Caller.OTHER,
+        caller: LoadCaller = LoadCaller.OTHER,
         alone_as: RankAndSize | None = None,
         nearby: NearbySaves | None = None,
     ) -> None:

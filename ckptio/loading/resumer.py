@@ -13,7 +13,7 @@ from ckptio.loading.load_options import LoadOptions
 from ckptio.loading.restorer import Apply, LoadResult, Restorer
 from ckptio.loading.resume_plan import plan_resume
 from ckptio.loading.sources import restore_any
-from ckptio.loading.suggestions import Caller
+from ckptio.loading.suggestions import LoadCaller
 from ckptio.log import log
 from ckptio.retention.policy import abandoning
 from ckptio.saving.nearby import NearbySaves
@@ -70,7 +70,7 @@ class Resumer:
         if fresh_start is None:
             plan_own = partial(plan, load_options=None)
             restorer = Restorer(
-                self.world, what, plan_own, self.listeners, caller=Caller.RESUME, nearby=nearby
+                self.world, what, plan_own, self.listeners, caller=LoadCaller.RESUME, nearby=nearby
             )
             result = restorer.restore(self.run, own_step)
             if result:
@@ -98,7 +98,7 @@ class Resumer:
         source = Run(load_path, storage_options, self.run.timeout)
         plan_start = partial(plan, load_options=options)
         restorer = Restorer(
-            self.world, what, plan_start, self.listeners, cast=options.cast, caller=Caller.LOAD_PATH
+            self.world, what, plan_start, self.listeners, cast=options.cast, caller=LoadCaller.LOAD_PATH
         )
         info = restore_any(restorer, source, load_path, storage_options, step).info
         is_foreign = info.sequence == 0

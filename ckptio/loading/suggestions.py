@@ -18,7 +18,7 @@ _MOST_SAMPLED = 40
 _OPTIMIZER_STATE = "/state/"
 
 
-class Caller(Enum):
+class LoadCaller(Enum):
     """Who asked for a load, and so where its options go."""
 
     LOAD = auto()
@@ -28,17 +28,17 @@ class Caller(Enum):
     OTHER = auto()
 
 
-def advice(caller: Caller, context: LoadContext, misfits: Misfits, unclaimed: Collection[str]) -> str:
+def advice(caller: LoadCaller, context: LoadContext, misfits: Misfits, unclaimed: Collection[str]) -> str:
     """A sentence with the options that would resolve a mismatch, or "" if none would."""
-    if caller is Caller.OTHER:
+    if caller is LoadCaller.OTHER:
         return ""
     options = _options(context, misfits, unclaimed)
     if not options:
         return ""
-    if caller is Caller.LOAD:
+    if caller is LoadCaller.LOAD:
         arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
         return f"If that is meant, add to the call: {arguments}"
-    if caller is Caller.LOAD_PATH:
+    if caller is LoadCaller.LOAD_PATH:
         return f"If that is meant, add to `load_options`: {options!r}"
     entries = context.checkpoint.paths.keys() | context.live_entries
     if options.keys() == {"skip"} and entries.issuperset(options["skip"]):

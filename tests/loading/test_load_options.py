@@ -1,6 +1,7 @@
 """`load_options`: a branch or a fine-tune that is set up once, and can be run again."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -12,6 +13,7 @@ from ckptio.config import Config, read_yaml
 from ckptio.integrations.callback import CheckpointCallback
 from tests.convert.models import assert_same
 from tests.loading.models import INTO_STUDENT, Student, Tagger, save, save_as, suggested, trained
+from tests.support.manual import blocks
 
 
 def job(url, until, *, name="model", build=Tagger, length=20, lr=0.1, skip=(), **options):
@@ -193,3 +195,27 @@ checkpoint:
 def test_a_step_with_a_leading_zero_is_not_octal(tmp_path):
     (tmp_path / "run.yaml").write_text("checkpoint: {url: a, load_path: b, load_options: {step: 0500}}")
     assert Config.of(read_yaml(tmp_path / "run.yaml")).load_options.step == 500
+
+
+def test_load_path_may_have_credentials_of_its_own_which_no_commit_holds(tmp_path, s3_url, monkeypatch):
+    job(s3_url, 2)
+    keys = {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")
+    with pytest.raises(ckptio.StorageError):
+        job(tmp_path / "run", 4, load_path=s3_url)
+    job(tmp_path / "run", 4, load_path=s3_url, load_options={"storage_options": keys, **SURGERY}, **STUDENT)
+    [info] = ckptio.list_checkpoints(tmp_path / "run")
+    assert (info.parent.url, info.parent.step) == (s3_url, 2)
+    assert not any(keys["secret"] in path.read_text() for path in (tmp_path / "run").rglob("*.json"))
+
+
+def test_the_page_on_fine_tuning_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = "docs/fine-tuning.md"
+    (tmp_path / "run.yaml").write_text(blocks(page, "yaml")[0])
+    names = {}
+    for source in blocks(page, "python"):
+        exec(source, names)
+    assert_same(
+        ckptio.load("runs/tuned")["student"]["backbone.embed.weight"][:100], names["base"].embed.weight
+    )
