@@ -1,4 +1,4 @@
-"""What `ckptio.resumable` costs, and how long a resume takes: python -m benchmarks.loaders --help"""
+"""What `ckptio.resumable` costs, and how long a resume and a skip take: python -m benchmarks.loaders --help"""
 
 import argparse
 import importlib.util
@@ -210,20 +210,67 @@ def resuming(folder, size, streaming):
         )
 
 
+def after_skip(loader, count):
+    wrapped = ckptio.resumable(loader)
+    wrapped.skip(count)
+    return wrapped
+
+
+def skipping(folder, count, streaming):
+    """The peers get a dataset that costs nothing to read, which favours `islice`."""
+    size = (count + 2000) * BATCH
+    indices = Indices(size)
+    loader = partial(data.DataLoader, indices, BATCH, collate_fn=len)
+    cases = {
+        "in order": loader,
+        "shuffled": partial(loader, shuffle=True),
+        "DistributedSampler": lambda: loader(sampler=data.DistributedSampler(indices, 1, 0)),
+    }
+    ways = {
+        "no skip": lambda loader, _: after_skip(loader, 0),
+        "skip": after_skip,
+        "islice": lambda loader, count: islice(loader, count, None),
+    }
+    if importlib.util.find_spec("torchdata"):
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        cases["StatefulDataLoader"] = partial(StatefulDataLoader, indices, BATCH, True, collate_fn=len)
+    if importlib.util.find_spec("accelerate"):
+        ways["skip_first_batches"] = importlib.import_module("accelerate").skip_first_batches
+    if streaming:
+        write_shards(folder / "skipped", size + 50_000)
+        cases["streaming"] = partial(streaming_loader, folder / "skipped")
+    print(f"Time to the first batch after {count:,} batches of {BATCH}")
+    for name, build in cases.items():
+        figures = []
+        # The peers would read every sample of a streaming dataset, which takes minutes.
+        for way in ["no skip", "skip"] if name == "streaming" else ways:
+            bare = build()
+            started = time.perf_counter()
+            batches = iter(ways[way](bare, count))
+            next(batches)
+            figures.append(f"{way} {time.perf_counter() - started:.2f} s")
+            del bare, batches
+        print(f"  {name:22}{', '.join(figures)}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["throughput", "resume"])
+    parser.add_argument("--only", choices=["throughput", "resume", "skip"])
     parser.add_argument("--rounds", type=int, default=5, help="pairs of epochs for each throughput figure")
     parser.add_argument("--step-ms", type=float, default=20, help="the length of a training step")
     parser.add_argument("--samples", type=int, default=10_000_000, help="the size of the resumed epoch")
+    parser.add_argument("--skip", type=int, default=200_000, help="the batches to skip")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     streaming = importlib.util.find_spec("streaming") is not None
     with scratch() as folder:
-        if arguments.only != "resume":
+        if arguments.only in (None, "throughput"):
             throughput(folder, TrainingStep(arguments.step_ms / 1e3), arguments.rounds, streaming)
-        if arguments.only != "throughput":
+        if arguments.only in (None, "resume"):
             resuming(folder, arguments.samples, streaming)
+        if arguments.only in (None, "skip"):
+            skipping(folder, arguments.skip, streaming)
 
 
 if __name__ == "__main__":

@@ -66,3 +66,11 @@ def skip_shuffled_indices(iterator: Any, count: int) -> bool:
     iterator.perm_index += count
     iterator.yielded += count
     return True
+
+
+def take_shuffled_indices(iterator: Any, count: int) -> list[int] | None:
+    """Like `skip_shuffled_indices`, but returns the indices, or None."""
+    start = getattr(iterator, "perm_index", None)
+    if start is None or not skip_shuffled_indices(iterator, count):
+        return None
+    return list(iterator.perm[start : iterator.perm_index])

@@ -6,12 +6,15 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from ckptio._compat.dataloader import skip_shuffled_indices
+from ckptio._compat.dataloader import skip_shuffled_indices, take_shuffled_indices
 from ckptio.format.position import Position
 from ckptio.resume.introspection.reach import only_next
 from ckptio.resume.introspection.values import plain_copy
 from ckptio.resume.order import BatchPlan
 from ckptio.resume.rng.record import RngRecord
+
+_MANY_ITEMS = 256
+"""From here on, it pays to look for a faster way than `next`."""
 
 
 class LazySamplerIterator:
@@ -29,7 +32,10 @@ class LazySamplerIterator:
         return self._items
 
     def take(self, count: int) -> list[Any]:
-        return list(islice(self._open(), count))
+        items = self._open()
+        if count >= _MANY_ITEMS and (indices := take_shuffled_indices(self._iterator, count)):
+            return indices
+        return list(islice(items, count))
 
     def skip(self, count: int) -> list[Any]:
         """Like `take`, but keeps none of the items."""

@@ -31,7 +31,7 @@ PIPELINES = {
 }
 
 
-def job(url, shards, pipeline, workers, stop=None, seed=0):
+def job(url, shards, pipeline, workers, stop=None, seed=0, skip_at=None):
     """Two epochs of batches that hold only floats."""
     torch.manual_seed(seed)
     samples = PIPELINES[pipeline](shards).decode().map(lambda sample: sample["x.npy"])
@@ -43,6 +43,8 @@ def job(url, shards, pipeline, workers, stop=None, seed=0):
             for batch in train:
                 seen += batch.ravel().tolist()
                 step += 1
+                if step == skip_at:
+                    train.skip(13)
                 if step == stop:
                     ckpt.save(step)
                     return seen
@@ -61,6 +63,16 @@ def test_restarts_in_both_epochs_change_nothing(tmp_path, shards, pipeline, work
     assert [number for part in parts for number in part] == whole
     assert whole[:half] != whole[half:]
     assert pipeline == "resampled" or sorted(whole[:half]) == sorted(whole[half:]) == list(range(48))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_skip_into_the_next_epoch(tmp_path, shards, workers):
+    def seen(name, **options):
+        return run(1, job, tmp_path / name, shards, "shuffle", workers, **options)[0]
+
+    plain = seen("plain")
+    parts = [seen("run", stop=stop, seed=seed, skip_at=2) for seed, stop in enumerate([2, 4, None])]
+    assert [number for part in parts for number in part] == plain[: 2 * 4] + plain[15 * 4 :]
 
 
 def position(shards):

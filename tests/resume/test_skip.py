@@ -213,6 +213,26 @@ def test_a_million_batches(batched_by_user):
     assert (saved["batches"], saved["samples"], saved["skip"]) == (1_000_002, 2_000_004, 0)
 
 
+def long_skips(kind):
+    def ids(wrap):
+        seed_all(0)
+        loader = loaders.make(kind, size=3000, batch_size=2)
+        loader = ckptio.resumable(loader) if wrap else loader
+        batches = (batch for _ in range(2) for batch, _ in loader)
+        first = next(batches)
+        if wrap:
+            loader.skip(2200)
+        return [first, *islice(batches, 0 if wrap else 2200, None)]
+
+    loaders.sample = without_noise
+    assert ids(wrap=True) == ids(wrap=False)
+
+
+@pytest.mark.parametrize("kind", ["generator", "counting", "torchdata shuffled"])
+def test_a_skip_that_takes_many_reads_of_the_sampler(kind):
+    run(1, long_skips, kind)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_batches_that_cannot_be_read_are_skipped(workers):
     train = counted(12, broken={2, 4, 6}, num_workers=workers)
