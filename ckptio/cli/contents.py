@@ -8,7 +8,7 @@ from ckptio.errors import CorruptError
 from ckptio.format import records
 from ckptio.format.position import LoaderProgress, summarize
 from ckptio.format.records import Copy
-from ckptio.format.values import MAX_DEPTH, Decoder, leaf_tag, members
+from ckptio.format.values import MAX_DEPTH, Decoder, contents_tree, leaf_tag, members
 from ckptio.store.read.checkpoint import Checkpoint
 
 LOADERS = ("loader", "loaders")
@@ -63,8 +63,9 @@ def _leaves(tree: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
     if leaf_tag(tree):
         return
     children = [(child, item) for child, _, item in members(tree, name) or ()]
-    if type(tree) is list and tree[:1] in (["list"], ["tuple"], ["deque"]):
-        items = tree[2 if tree[0] == "deque" else 1 :]
+    sequence = contents_tree(tree)
+    if type(sequence) is list and sequence[:1] in (["list"], ["tuple"], ["deque"]):
+        items = sequence[2 if sequence[0] == "deque" else 1 :]
         if any(map(_has_parts, items)):  # Otherwise it reads best as one value, like Adam's betas.
             children = [(f"{name}/{index}", item) for index, item in enumerate(items)]
     if not children:

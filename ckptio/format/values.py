@@ -8,7 +8,7 @@ from itertools import repeat
 from math import isfinite
 from operator import is_
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NamedTuple, NoReturn
 
 import msgspec
 import numpy as np
@@ -27,6 +27,22 @@ _FACTORIES: dict[str, Any] = {"": None} | {
 _TAGS: dict[type, str] = {value_type: tag for tag, value_type in (_SEQUENCES | _MAPPINGS).items()}
 _METADATA = ["metadata"]
 """In an `OrderedDict`, the key for what torch has noted on it: the versions of modules."""
+TYPED = "typed"
+"""The tag of a typed value: `[TYPED, kind, the name of its class, its contents, *extra]`. See typed.py."""
+
+
+class TypedNotes(NamedTuple):
+    """What the tree of a typed value says beside its contents."""
+
+    kind: str
+    class_name: str
+    extra: list[str]
+    """The attributes of a dataclass that are none of its fields."""
+
+
+def contents_tree(tree: Any) -> Any:
+    """The tree of a typed value's contents. Any other tree is returned as it is."""
+    return tree[3] if type(tree) is list and len(tree) > 3 and tree[0] == TYPED else tree
 
 
 class Tag(str):
@@ -123,7 +139,8 @@ class Encoder:
             ]
         if value_type in (set, frozenset):
             # Sorted, so that equal sets are stored alike on ranks whose hash seeds differ.
-            items = (Encoder().encode(item, name, depth + 1) for item in value)
+            encoder = self.key_encoder()
+            items = (encoder.encode(item, name, depth + 1) for item in value)
             return [_TAGS[value_type], *sorted(items, key=msgspec.json.encode)]
         return self.other(value, name, depth)
 
@@ -142,10 +159,15 @@ class Encoder:
             tree = [_TAGS[value_type]]
         if value_type is OrderedDict and (metadata := self.get_metadata(value)) is not None:
             tree.append([_METADATA, Encoder().encode(dict(metadata), f"the metadata of {name}", depth)])
+        key_encoder = self.key_encoder()
         for key, item in value.items():
-            stored_key = Encoder().encode(key, f"a key of {name}", depth)
+            stored_key = key_encoder.encode(key, f"a key of {name}", depth)
             tree.append([stored_key, self.encode(item, child(name, key, stored_key), depth)])
         return tree
+
+    def key_encoder(self) -> "Encoder":
+        """The encoder for the keys of dicts and the items of sets, which can hold no tensor."""
+        return Encoder()
 
     def fields(self, value: Mapping[str, Any], name: str, depth: int) -> dict[str, Any]:
         """The tree of a dict whose keys are all strings."""
@@ -227,7 +249,10 @@ class Decoder:
             return self.leaf(name, tag)
         tag = tree[0]
         if tag in _SEQUENCES:
-            return _SEQUENCES[tag](self._items(tree[1:], name, depth))
+            items = self._items(tree[1:], name, depth)
+            if tag in ("set", "frozenset"):
+                items = list(map(_as_key, items, tree[1:]))
+            return _SEQUENCES[tag](items)
         if tag == "deque":
             return deque(self._items(tree[2:], name, depth), tree[1])
         if (metadata := metadata_of(tree)) is not None:
@@ -240,11 +265,22 @@ class Decoder:
             return defaultdict(_FACTORIES[tree[1]], self._pairs(tree[2:], name, depth))
         if tag == "torch":
             return self.torch(tree[1], self.node(tree[2], name, depth))
+        if tag == TYPED:
+            _, kind, class_name, contents, *extra = tree
+            return self.typed(TypedNotes(kind, class_name, extra), self.node(contents, name, depth), name)
         return _SIMPLE[tag](*(self.node(part, name, depth) for part in tree[1:]))
+
+    def typed(self, notes: TypedNotes, contents: Any, name: str) -> Any:
+        """A typed value from its contents. Without its class, those stand for it."""
+        return contents
 
     def torch(self, type_name: str, parts: Any) -> Any:
         """A torch object from its parts. Without torch, its parts stand for it."""
         return {type_name: parts}
+
+    def key(self, tree: Any, name: str, depth: int) -> Any:
+        """A key of the dict `name`."""
+        return _as_key(self.node(tree, f"{name}/#", depth), tree)
 
     def _items(self, trees: list[Any], name: str, depth: int) -> list[Any]:
         return [self.node(item, f"{name}/{index}", depth) for index, item in enumerate(trees)]
@@ -252,9 +288,18 @@ class Decoder:
     def _pairs(self, pairs: list[Any], name: str, depth: int) -> dict[Any, Any]:
         decoded = {}
         for stored_key, item in pairs:
-            key = self.node(stored_key, name, depth)
+            key = stored_key if type(stored_key) is str else self.key(stored_key, name, depth)
             decoded[key] = self.node(item, child(name, key, stored_key), depth)
         return decoded
+
+
+def _as_key(value: Any, tree: Any) -> Any:
+    """A value that can be hashed: where a dict stands for a named tuple or a frozen dataclass, its values."""
+    if type(value) is dict and type(tree) is list and tree[0] == TYPED:
+        return tuple(map(_as_key, value.values(), contents_tree(tree).values()))
+    if type(value) is tuple and tree[0] == "tuple":
+        return tuple(map(_as_key, value, tree[1:]))
+    return value
 
 
 def _array(descr: Any, shape: list[int], data: str) -> np.ndarray[Any, Any]:
@@ -280,7 +325,8 @@ _SIMPLE: dict[str, Callable[..., Any]] = {
 
 
 def members(tree: Any, name: str) -> Iterator[tuple[str, Any, Any]] | None:
-    """For the tree of a dict: each item's name, stored key and tree. `None` for any other tree."""
+    """For the tree of a dict or of a value with fields: each item's name, stored key and tree. Else `None`."""
+    tree = contents_tree(tree)
     if type(tree) is dict:
         return ((f"{name}/{escape(key)}", key, item) for key, item in tree.items())
     if type(tree) is list and tree and tree[0] in ("dict", "ordered", "counter", "defaultdict"):
@@ -302,6 +348,8 @@ def metadata_of(tree: Any) -> dict[str, Any] | None:
 def with_members(trees: list[Any], pairs: list[tuple[Any, Any]]) -> Any:
     """The tree of a dict with these stored keys and trees. It has the type of the first of `trees`."""
     like = trees[0]
+    if contents_tree(like) is not like:
+        return [*like[:3], with_members(list(map(contents_tree, trees)), pairs), *like[4:]]
     if metadata := {key: item for tree in trees[::-1] for key, item in (metadata_of(tree) or {}).items()}:
         head = ["ordered", [_METADATA, metadata]]
     elif type(like) is not dict:

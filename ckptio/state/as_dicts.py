@@ -9,6 +9,7 @@ import torch
 
 from ckptio.format.records import Copy
 from ckptio.format.regions import whole
+from ckptio.format.values import TypedNotes
 from ckptio.state.entries import OWN_ENTRIES
 from ckptio.state.load_context import LoadContext
 from ckptio.state.partial_values import without_skipped
@@ -28,7 +29,14 @@ class _DifferingTrees:
     name: str
 
 
-class _ByRankDecoder(TorchDecoder):
+class _PlainDecoder(TorchDecoder):
+    """Gives the contents of typed values, since there is no live state to show their classes."""
+
+    def typed(self, notes: TypedNotes, contents: Any, name: str) -> Any:
+        return contents
+
+
+class _ByRankDecoder(_PlainDecoder):
     """Decodes `_DifferingTrees` as `ByRank`. Within one, `leaf` is also given the `rank`."""
 
     def __init__(self, leaf: Callable[..., Any], build: bool) -> None:
@@ -41,7 +49,7 @@ class _ByRankDecoder(TorchDecoder):
         values = {}
         for ranks, variant in tree.variants:
             for rank in ranks:
-                decoder = TorchDecoder(partial(self._leaf_of_rank, rank=rank), self.build)
+                decoder = _PlainDecoder(partial(self._leaf_of_rank, rank=rank), self.build)
                 values[rank] = decoder.decode(variant, name)
                 self.incomplete |= decoder.incomplete
         return ByRank(sorted(values.items()))

@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 from ckptio._compat.state_dicts import get_metadata, set_metadata
 from ckptio.format import records
+from ckptio.format.typed import CONFIG, WITH_FIELDS, MutableTyped, contents_of, fields_of, kind_of, set_field
+from ckptio.state.configs import update_config
 from ckptio.tensors.flatten import Targets, built_in_type
 
-MUTABLE = (dict, list, set, deque, bytearray)
-_CONTAINERS = (*MUTABLE, tuple)
+MUTABLE = (dict, list, set, deque, bytearray, MutableTyped)
+_CONTAINERS = (dict, list, set, deque, bytearray, tuple)
+_SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 class _Refilled(NamedTuple):
@@ -38,6 +41,9 @@ class Refiller:
         if live is restored or not _same_kind(live, restored):
             return restored
         self._note_kept()
+        kind = kind_of(type(live))
+        if kind and not isinstance(live, MutableTyped):
+            return self._refill_frozen(live, restored)
         if isinstance(live, tuple):
             items = self._refilled_items(live, restored)
             unchanged = len(items) == len(live) and all(
@@ -47,7 +53,11 @@ class Refiller:
         if id(live) in self._refilled:
             return live if _are_equal(self._refilled[id(live)].restored, restored) else restored
         self._refilled[id(live)] = _Refilled(live, restored)
-        if isinstance(live, dict):
+        if kind == CONFIG:
+            update_config(live, contents_of(restored))
+        elif kind:
+            self._refill_attributes(live, restored)
+        elif isinstance(live, dict):
             self._refill_dict(live, restored)
         elif isinstance(live, set):
             live.clear()
@@ -61,17 +71,44 @@ class Refiller:
     def _note_kept(self) -> None:
         while self._kept:
             value = self._kept.pop()
-            if isinstance(value, _CONTAINERS) and id(value) not in self._refilled:
-                self._refilled[id(value)] = _Refilled(value, value)
+            if type(value) in _SCALARS or not _has_parts(value) or id(value) in self._refilled:
+                continue
+            self._refilled[id(value)] = _Refilled(value, value)
+            if kind_of(type(value)) in WITH_FIELDS:
+                self._kept += fields_of(value).values()
+            elif isinstance(value, _CONTAINERS):
                 self._kept += value.values() if isinstance(value, dict) else value
 
     def _refilled_items(self, live: Any, restored: Any) -> list[Any]:
         """The items of a restored sequence, in the containers that the live one has at the same positions."""
         items = list(restored)
         for position, (old, new) in enumerate(zip(live, restored, strict=False)):
-            if isinstance(new, _CONTAINERS):
+            if type(new) not in _SCALARS:
                 items[position] = self.refill(old, new)
         return items
+
+    def _refilled_fields(self, live: Any, restored: Any) -> dict[str, Any]:
+        own = fields_of(live)
+        return {key: self.refill(own.get(key), new) for key, new in fields_of(restored).items()}
+
+    def _refill_attributes(self, live: Any, restored: Any) -> None:
+        items = self._refilled_fields(live, restored)
+        for key in fields_of(live).keys() - items.keys():
+            object.__delattr__(live, key)
+        for key, item in items.items():
+            set_field(live, key, item)
+
+    def _refill_frozen(self, live: Any, restored: Any) -> Any:
+        """A new value around the containers of the live one, unless that one is right as it is."""
+        items = self._refilled_fields(live, restored)
+        if isinstance(restored, tuple):
+            restored = tuple.__new__(type(restored), items.values())
+        else:
+            for key, item in items.items():
+                set_field(restored, key, item)
+        own = fields_of(live)
+        unchanged = own.keys() == items.keys() and all(_is_same(own[key], items[key]) for key in own)
+        return live if unchanged else restored
 
     def _refill_dict(self, live: dict[Any, Any], restored: dict[Any, Any]) -> None:
         items = {key: self.refill(live[key], new) if key in live else new for key, new in restored.items()}
@@ -81,6 +118,14 @@ class Refiller:
             live[key] = item  # `update` would add to a Counter, and pass by a subclass's `__setitem__`.
         if (metadata := get_metadata(restored)) is not None:
             set_metadata(live, metadata)
+
+
+def _has_parts(value: Any) -> bool:
+    return isinstance(value, (*_CONTAINERS, MutableTyped)) or kind_of(type(value)) in WITH_FIELDS
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in _SCALARS and repr(old) == repr(new))
 
 
 def _are_equal(first: Any, second: Any) -> bool:
@@ -103,4 +148,4 @@ def _same_kind(live: Any, restored: Any) -> bool:
         return built_in_type(live) is type(restored)
     if type(live) is deque and type(restored) is deque:
         return live.maxlen == restored.maxlen
-    return type(live) is type(restored) and isinstance(live, _CONTAINERS)
+    return type(live) is type(restored) and type(live) not in _SCALARS and _has_parts(live)

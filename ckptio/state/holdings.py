@@ -26,7 +26,7 @@ def is_data_source(value: object) -> bool:
 
 def held(owner: object, into_optimizers: bool = True) -> Iterator[nn.Module | Optimizer | Tensor]:
     """The modules, optimizers and tensors in an object's attributes, or named by its `state_dict`. Nearest first."""
-    nearest = [*_attributes(owner), *_named_by(getattr(owner, "state_dict", None))]
+    nearest = [*attributes_of(owner), *_named_by(getattr(owner, "state_dict", None))]
     waiting: deque[tuple[Any, int]] = deque((item, 1) for item in nearest)
     seen = {id(owner)}
     while waiting and len(seen) < _MOST_VISITS:
@@ -73,13 +73,13 @@ def _contents(value: Any) -> Iterable[object]:
         items: Iterable[object] = value
         return items
     if issubclass(cls, Optimizer):
-        return _attributes(value)
+        return attributes_of(value)
     if issubclass(cls, nn.Module | Tensor | ModuleType | type) or is_data_source(value):
         return ()
-    return _attributes(value)
+    return attributes_of(value)
 
 
-def _attributes(value: object) -> list[object]:
+def attributes_of(value: object) -> list[object]:
     """The values in an object's `__dict__` and in its slots."""
     attributes: list[object] = list(value.__dict__.values()) if type(value).__dictoffset__ else []
     for cls in type(value).__mro__:

@@ -16,9 +16,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ckptio._compat.optimizers import SCHEDULER_LISTS_BY_GROUP, inner_scheduler_states
+from ckptio.format import records
+from ckptio.format.values import TYPED
 from ckptio.state.holdings import held, is_data_source, weights_of
 from ckptio.state.load_checks import watch_unsaved, watching_untaken
 from ckptio.state.load_context import LoadContext
+from ckptio.state.rebuilding import Rebuilder
 from ckptio.state.rng import generators, randomness
 from ckptio.state.value_planner import tensor_names
 from ckptio.tensors.shards import is_dtensor
@@ -98,17 +101,19 @@ def _plan(
     if _must_ask_first(context, name, value):
         with suppress(Exception):  # It may have no state until it has been loaded or used.
             live = access.get()
-    planned = context.restore(
-        name,
-        live,
-        resizable=lambda _: True,
-        keep_own=only_key is None,
-        dtensors=cache(lambda: list(filter(is_dtensor, weights_of(value)))),
-    )
+    dtensors = cache(lambda: list(filter(is_dtensor, weights_of(value))))
+
+    def plan_state() -> Callable[[], Any]:
+        keep_own = only_key is None
+        return context.restore(
+            name, live, resizable=lambda _: True, keep_own=keep_own, dtensors=dtensors
+        ).result
+
+    get_restored = Rebuilder(context, [value]).plan(plan_state)
     check_unsaved = watch_unsaved(context, name, live, access.get)
 
     def apply() -> None:
-        restored = planned.result()
+        restored = get_restored()
         with watching_untaken(context, name, live, restored, access.get):
             access.set(restored)
         check_unsaved()
@@ -120,11 +125,13 @@ def _must_ask_first(context: LoadContext, name: str, value: Any) -> bool:
     """Whether to call `state_dict()` before the load. torch does not, and it can have side effects.
 
     So only an object with weights is asked: the answer tells their devices and shards, and which tensors there
-    are. For ranks in new roles, it tells their keys.
+    are. For ranks in new roles, it tells their keys, and for typed values their classes.
     """
     if name in context.followers or context.own_keeper(name) is None:
         return True
     (tree,) = context.own_trees(name)
+    if f'["{TYPED}",'.encode() in records.encode(tree) and may_be_asked_early(value):
+        return True
     dtypes = [context.dtype(context.checkpoint.copies(tensor)[0]) for tensor in tensor_names(tree, name)]
     if not dtypes:
         return False

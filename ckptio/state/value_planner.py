@@ -12,6 +12,7 @@ from ckptio.format import records
 from ckptio.format.records import Copy
 from ckptio.format.values import Decoder, Tag, members
 from ckptio.state.homes import empty_dtensor
+from ckptio.state.rebuilding import Rebuilder
 from ckptio.tensors.flatten import Targets
 from ckptio.tensors.shards import Leaf, Sharded, as_leaf, describe_placements
 
@@ -57,10 +58,16 @@ class ValuePlanner:
             context.fill_all(self._live, self._live.buffers)
             return PlannedValue(None, lambda: value)
         tree = self._choose_tree()
-        result = context.decode(self._part_to_restore(tree), self._name, self._place_tensor)
+        # An owner's loading code gets what was saved, and may know an older form.
+        rebuilder = Rebuilder(context, [value], self._live.typed_values, converts=self._is_plain_data())
+        part = self._part_to_restore(tree)
+        result = rebuilder.plan(lambda: context.decode(part, self._name, self._place_tensor))
         if missing := [name for name, target in self._unmatched.items() if self._must_fit(name, target)]:
             context.problems.append(f"the checkpoint lacks {listed(map(repr, missing))}")
         return PlannedValue(tree, result)
+
+    def _is_plain_data(self) -> bool:
+        return self._keep_own and not all(map(self._resizable, self._live.typed_values))
 
     def _differs_only_in_tensors(self) -> bool:
         """The usual case for a model. It is seen from the encoded trees, with no need to parse the stored one."""

@@ -1,7 +1,8 @@
 """Rebuild a value from the tree that `flatten` has made of it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,33 @@ import torch
 from torch import Tensor
 
 from ckptio._compat import state_dicts
-from ckptio.format.values import Decoder
+from ckptio.errors import StateMismatchError
+from ckptio.format.values import Decoder, TypedNotes, contents_tree
 from ckptio.tensors.composite import put_together
 from ckptio.tensors.flatten import DTYPES, NUMBER
 from ckptio.tensors.strides import allocate
+
+
+class TypedRebuilder:
+    """Makes typed values of their contents. This one knows no class; `ckptio.state.rebuilding` has one that does."""
+
+    converted: Collection[str] = ()
+    """The names of the values to give to `convert`."""
+
+    def rebuild(self, notes: TypedNotes, contents: Any, name: str) -> Any:
+        raise StateMismatchError(
+            f"{name!r} was saved as the {notes.kind} {notes.class_name!r}, which this kind of load cannot rebuild. "
+            "ckptio.load(url) gives its contents."
+        )
+
+    def convert(self, plain: Any, name: str) -> Any:
+        """What to restore where the live state has a typed value, and the checkpoint may have plain data."""
+        return plain
+
+
+REBUILDER: ContextVar[TypedRebuilder | None] = ContextVar("rebuilder", default=None)
+"""That of the entry which is being restored. Every `TorchDecoder` that is made meanwhile uses it."""
+_NO_CLASSES = TypedRebuilder()
 
 
 class TorchDecoder(Decoder):
@@ -33,6 +57,19 @@ class TorchDecoder(Decoder):
         self._to_gpu = to_gpu
         self.build = build
         self.incomplete = False
+        self._rebuilder = REBUILDER.get() or _NO_CLASSES
+        self._to_convert = set(self._rebuilder.converted)
+        if self._to_convert:  # Other loads are spared a check for each value.
+            self.node = self._converted_node  # type: ignore[method-assign]
+
+    def _converted_node(self, tree: Any, name: str, depth: int) -> Any:
+        if contents_tree(tree) is not tree:
+            self._to_convert.discard(name)  # Its contents come next, under the same name.
+        value = type(self).node(self, tree, name, depth)
+        return self._rebuilder.convert(value, name) if name in self._to_convert else value
+
+    def typed(self, notes: TypedNotes, contents: Any, name: str) -> Any:
+        return self._rebuilder.rebuild(notes, contents, name)
 
     def set_metadata(self, ordered: OrderedDict[Any, Any], metadata: Any) -> None:
         state_dicts.set_metadata(ordered, metadata)

@@ -19,10 +19,10 @@ from torch.nn import Parameter
 
 from ckptio._compat import state_dicts
 from ckptio.errors import CheckpointError
-from ckptio.format import records
+from ckptio.format import records, typed
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.names import entry_key, entry_name, escape
-from ckptio.format.values import Encoder
+from ckptio.format.values import MAX_DEPTH, TYPED, Encoder
 from ckptio.tensors.composite import take_apart
 from ckptio.tensors.leaves import LeafColumns, Leaves
 from ckptio.tensors.shards import (
@@ -36,6 +36,7 @@ from ckptio.tensors.shards import (
 )
 from ckptio.tensors.stream import TensorStream
 from ckptio.tensors.strides import unusual_strides
+from ckptio.tensors.withholding import WITHHELD_VALUE, withhold
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -49,6 +50,9 @@ _NDARRAY = ["ndarray"]
 
 NUMBER = "number"
 """The stored kind of a `NumberIn`."""
+
+_KINDS_WITH_CLASSES = ("data", "object", "module", "optimizer")
+"""The kinds of entries whose load can rebuild typed values. The others refuse them."""
 
 
 @contextmanager
@@ -71,7 +75,42 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and tensor.dtype in DTYPE_NAMES and not tensor.is_nested
 
 
-class InlineEncoder(Encoder):
+class TypedEncoder(Encoder):
+    """Adds dataclasses, enums and the like, if it is told that their load will have the classes."""
+
+    def __init__(self, takes_typed: bool = False) -> None:
+        self.takes_typed = takes_typed
+
+    def key_encoder(self) -> Encoder:
+        return TypedEncoder(self.takes_typed)
+
+    def other(self, value: Any, name: str, depth: int) -> Any:
+        if value is WITHHELD_VALUE:
+            return [TYPED, typed.WITHHELD, "", None]
+        if self.takes_typed and (kind := _typed_kind(value)):
+            return self.typed(kind, value, name, depth)
+        return super().other(value, name, depth)
+
+    def typed(self, kind: str, value: Any, name: str, depth: int) -> Any:
+        """The tree of a typed value."""
+        contents = typed.contents_of(value)
+        extra = []
+        if kind == typed.DATACLASS:
+            extra = sorted(contents.keys() - typed.declared_fields(type(value)))
+        if kind not in (typed.ENUM, typed.NAMED_TUPLE):
+            try:
+                contents = withhold(contents, keys=tuple(name.split("/")[1:]))
+            except RecursionError:
+                self.refuse(name, f"it is nested over {MAX_DEPTH} levels deep, or contains itself")
+        return [TYPED, kind, type(value).__name__, self.encode(contents, name, depth + 1), *extra]
+
+
+def _typed_kind(value: Any) -> str:
+    kind = typed.kind_of(type(value))
+    return kind if kind and not isinstance(value, Tensor | torch.nn.Module) else ""
+
+
+class InlineEncoder(TypedEncoder):
     """Keeps tensors and arrays inside the tree, for state that is small and needs no planning."""
 
     def get_metadata(self, ordered: OrderedDict[Any, Any]) -> Any:
@@ -141,7 +180,10 @@ class FlatPart(NamedTuple):
 class FlatState(InlineEncoder):
     """A rank's state, taken apart for a save. It refers to the live tensors, and copies none."""
 
-    def __init__(self) -> None:
+    def __init__(self, refuses_typed: bool = False) -> None:
+        super().__init__()
+        self._refuses_typed = refuses_typed
+        """For a state whose load will see no live value, and so no class."""
         self.names: list[str] = []
         self._leaves = Leaves()
         self.entries: list[tuple[list[str | int], str]] = []
@@ -172,6 +214,7 @@ class FlatState(InlineEncoder):
         """Add the entry at `path` in the user's `state`, with all the tensors in `value`."""
         name = entry_name(path)
         self._kind = kind
+        self.takes_typed = kind in _KINDS_WITH_CLASSES and not self._refuses_typed
         self.values[name] = records.encode(self.encode(value, name))
         self.entries.append((path, kind))
 
@@ -234,7 +277,7 @@ class FlatState(InlineEncoder):
             self._kind = entry_kind
             return tree
         if isinstance(value, Inline):
-            return InlineEncoder().encode(value.value, name, depth)
+            return InlineEncoder(takes_typed=self._kind == "optimizer").encode(value.value, name, depth)
         if self._kind == "data" and isinstance(value, dict) and _has_only_items(value):
             return self.encode(_as_built_in(value), name, depth)  # A load refills it, so it keeps its class.
         return super().other(value, name, depth)
@@ -299,7 +342,10 @@ class Targets(FlatState):
         """NumPy's arrays by name. They are not among the leaves."""
         self.originals: dict[str, Tensor] = {}
         """The user's own objects, for leaves that only stand for them."""
+        self.typed_values: dict[str, Any] = {}
+        """Dataclasses, enums and the like, by name."""
         self._kind = "data"
+        self.takes_typed = True
 
     def by_name(self) -> dict[str, Leaf]:
         return dict(zip(self.names, self.leaves, strict=True))
@@ -311,6 +357,9 @@ class Targets(FlatState):
                 return self.tensor(value, name)
             except Unsupported as reason:
                 raise CheckpointError(f"Cannot load into {name!r}: {reason}.") from None
+        if kind := _typed_kind(value):
+            self.typed_values[name] = value
+            return self.typed(kind, value, name, depth)
         if not isinstance(value, Tensor):
             with suppress(CheckpointError):
                 return super().other(value, name, depth)

@@ -1,7 +1,7 @@
 """What can be in `state` comes back as it was, and the rest is refused when it is saved."""
 
 import random
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
@@ -211,7 +211,6 @@ def _endless():
     [
         (object(), "state_dict"),
         (lambda: 0, "no code"),
-        (namedtuple("Pair", "a b")(1, 2), "Pair"),
         (np.array([{}]), "array of objects"),
         (np.void(b""), "dtype"),
         (defaultdict(lambda: 1), "factory"),

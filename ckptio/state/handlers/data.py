@@ -8,6 +8,7 @@ from ckptio.errors import CheckpointError
 from ckptio.state.containers import MUTABLE
 from ckptio.state.handlers.contract import EntryOrder, StateHandler
 from ckptio.state.handlers.scope import LoadScope, ModuleStates, SaveScope
+from ckptio.state.rebuilding import Rebuilder
 from ckptio.tensors.flatten import FlatState, flatten_part
 
 SCALARS = (int, float, str, bool, bytes, type(None))
@@ -44,8 +45,10 @@ class DataHandler(StateHandler):
         return True  # So `None` can stand in for any entry that the script wants to look at.
 
     def plan_restore(self, load: LoadScope) -> Callable[[], None]:
+        return Rebuilder(load.context, [self._holder()]).plan(lambda: self._plan_restore(load))
+
+    def _plan_restore(self, load: LoadScope) -> Callable[[], None]:
         context, live = load.context, self.value
-        path, parent = self.location
         stored_kind = load.stored_kind(self.name)
         if self._lacks_handler(stored_kind):
             # To put the saved value in its place would leave the script's object as it is, and look like success.
@@ -59,17 +62,28 @@ class DataHandler(StateHandler):
         tree, restored = self._plan_tensor(load) if stored_kind == "tensor" else self._plan_tree(load)
         if tree is None:  # Only its tensors differ, and those are filled in place.
             load.refiller.keep(live)
-        elif not (isinstance(parent, MutableMapping | list) or isinstance(live, MUTABLE)):
+        elif not (self._can_be_replaced() or isinstance(live, MUTABLE)):
             context.problems.append(
-                f"{self.name!r} cannot be replaced, since it is in a {type(parent).__name__}"
+                f"{self.name!r} cannot be replaced, since it is in a {type(self._holder()).__name__}"
             )
 
         def apply() -> None:
             value = load.refiller.refill(live, restored())
             if value is not live:
-                parent[path[-1]] = value
+                self._replace(value)
 
         return apply
+
+    def _holder(self) -> Any:
+        """What the value stands in. Its other values may show the class of a typed value."""
+        return self.location.parent
+
+    def _can_be_replaced(self) -> bool:
+        return isinstance(self.location.parent, MutableMapping | list)
+
+    def _replace(self, value: Any) -> None:
+        path, parent = self.location
+        parent[path[-1]] = value
 
     def _plan_tensor(self, load: LoadScope) -> tuple[Any, Callable[[], Any]]:
         """As `_plan_tree`, where the checkpoint has a bare tensor and `state` has something else."""
