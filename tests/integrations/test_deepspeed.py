@@ -259,6 +259,26 @@ def test_weights_loaded_alone_survive_the_next_step(tmp_path, stage, how):
         torch.testing.assert_close(tuned["embedding.weight"], expected["embedding.weight"], rtol=0, atol=0.06)
 
 
+def change_an_engine(url):
+    engine = jobs.build(2, seed=1)
+    before = jobs.weights(engine)
+    for change in (
+        {"skip": ["*.bias"]},
+        {"grow": ["*embedding*"]},
+        {"rename": {"engine/module/hid": "engine/module/x"}},
+    ):
+        with pytest.raises(ckptio.ConfigError, match="is held by an engine"):
+            ckptio.load(url, {"engine": engine}, **change)
+    assert_equal(jobs.weights(engine), before)
+    ckptio.load(url, {"student": engine}, rename={"engine/": "student/"})
+    return jobs.everything(engine, stepped=False)
+
+
+def test_an_engine_is_renamed_as_a_whole_and_not_changed_in_part(tmp_path):
+    expected = run(1, save, tmp_path, 2)[0]
+    assert_equal(run(1, change_an_engine, tmp_path)[0], expected)
+
+
 def serve(url, copy):
     engine = jobs.build(3, seed=1, optimizer=None, scheduler={})
     with torch.no_grad():

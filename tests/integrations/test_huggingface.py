@@ -229,6 +229,17 @@ def test_a_fine_tune_that_is_requeued_keeps_its_optimizer_and_its_data(tmp_path,
     assert endings(run(1, job, tmp_path / "run", output, saving=saving)) == endings(whole)
 
 
+@pytest.mark.parametrize(("options", "start"), [({"only": ["model"]}, 0), ({"skip": ["model/net.3.*"]}, 2)])
+def test_load_options_hold_under_requeue(tmp_path, output, options, start):
+    killed(1, job, tmp_path / "base", output, at=5)
+    saving = {"load_path": tmp_path / "base", "load_options": {"step": 2, **options}}
+    whole = run(1, job, tmp_path / "whole", output, saving=saving)
+    assert whole[0]["start"] == start
+    for at in (start + 1, 5):
+        killed(1, job, tmp_path / "run", output, saving=saving, at=at)
+    assert endings(run(1, job, tmp_path / "run", output, saving=saving)) == endings(whole)
+
+
 def test_more_epochs_are_an_edit_of_the_schedule(url, output):
     killed(1, job, url, output, at=3)
     with pytest.raises(

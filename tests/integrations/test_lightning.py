@@ -160,6 +160,17 @@ def job(url, ckpt_path=None, **options):
     return {"end": end, "start": module.fate.first, "ids": module.fate.ids}
 
 
+@pytest.mark.parametrize(("options", "start"), [({"only": ["model"]}, 0), ({"skip": ["model/*.3.*"]}, 2)])
+def test_load_options_hold_under_requeue(tmp_path, options, start):
+    killed(1, job, tmp_path / "base", at=5)
+    saving = {"load_path": tmp_path / "base", "load_options": {"step": 2, **options}}
+    whole = run(1, job, tmp_path / "whole", saving=saving)
+    assert whole[0]["start"] == start
+    for at in (start + 1, 5):
+        killed(1, job, tmp_path / "run", saving=saving, at=at)
+    assert endings(run(1, job, tmp_path / "run", saving=saving)) == endings(whole)
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "fsdp2"])
 def test_two_ranks_killed_in_mid_epoch(tmp_path, strategy):
     whole = run(2, job, None, strategy=strategy)
