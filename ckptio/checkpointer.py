@@ -8,12 +8,14 @@ import os
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
-from typing import Any, Self, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 import torch.distributed as dist
 
 from ckptio import events
+from ckptio.check import CHECK_VARIABLE
 from ckptio.config import Config, Options, read_yaml
 from ckptio.config.metadata import without_credentials
 from ckptio.device import accelerator
@@ -39,6 +41,9 @@ from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
 from ckptio.store.run import Run
 from ckptio.tensors.flatten import python_gc_paused
+
+if TYPE_CHECKING:
+    from ckptio.check.probe import ResumeProbe
 
 
 class Checkpointer:
@@ -86,15 +91,17 @@ class Checkpointer:
         self.config = config
         self.resumed: CheckpointInfo | None = None
         run = Run(config.url, config.storage_options, config.timeout)
-        job_options = options_for_job(config)
 
         what = "Checkpointer()"
         world = World.join(process_group, config.timeout, what)
         with python_gc_paused(), world.main.exchange(what):
             State(state, rank=world.rank, world_size=world.size, job=world.job, random=True).attach()
         self._world = world
+        self._probe = _probe_if_checked(config, run, world, what)
+        if self._probe:
+            config, run = self._probe.config, self._probe.run
         self._listeners = Listeners.for_rank(run.url, world.rank, config.listeners)
-        self._job = Job(run, world, what, job_options, self._listeners)
+        self._job = Job(run, world, what, options_for_job(config), self._listeners)
         self._schedule = Schedule(
             world,
             self._listeners,
@@ -198,7 +205,8 @@ class Checkpointer:
 
         try:
             nearby = self._job.before_resume(what, step)
-            result = self._resumer.resume(what, step, skip_names(skip), postponed, nearby)
+            resume = partial(self._probe.resume, self._resumer) if self._probe else self._resumer.resume
+            result = resume(what, step, skip_names(skip), postponed, nearby)
             self._job.after_resume(
                 result.lineage if result else Lineage(), result.snapshot if result else None
             )
@@ -238,6 +246,8 @@ class Checkpointer:
         if not durable and not self.config.background:
             raise ConfigError("durable=False needs `background: true`: the agent holds the snapshots.")
         step = check_step(step)
+        if self._probe:
+            return self._probe.save(self._job, self._training, step, metrics)
         self._job.before_save()
         with self._schedule.triggers.saving(durable=durable):
             future = self._job.saver.save(step, self._training.capture, metrics, durable=durable)
@@ -269,6 +279,9 @@ class Checkpointer:
         """`is_requested` is for a trainer's callback, and asks for a save to storage whatever the schedule says."""
         self._check_open()
         step = check_step(step)
+        if self._probe:
+            self._probe.maybe_save(self._job, self._training, step)
+            return None
         offer = SaveOffer(self._training)
         due = self._schedule.due(step, offer.window)
         if is_requested:
@@ -335,6 +348,8 @@ class Checkpointer:
     def _close(self, cause: BaseException | None) -> None:
         if self._is_closed or os.getpid() != self._pid:  # A forked child must not end its parent's job.
             return
+        if self._probe and cause is None:
+            self._probe.close()
         self._is_closed = True
         self._close_at_exit.cancel()
         try:
@@ -364,6 +379,15 @@ class Checkpointer:
     def _check_open(self) -> None:
         if self._is_closed:
             raise CheckpointError("This Checkpointer is closed.")
+
+
+def _probe_if_checked(config: Config, run: Run, world: World, what: str) -> "ResumeProbe | None":
+    """Under `ckptio check-resume`, a probe moves the job to a scratch folder, and takes over its resumes and saves."""
+    if not os.environ.get(CHECK_VARIABLE):
+        return None
+    from ckptio.check.probe import ResumeProbe
+
+    return ResumeProbe(config, run, world, what)
 
 
 def options_for_job(config: Config) -> JobOptions:

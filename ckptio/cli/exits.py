@@ -28,7 +28,7 @@ class ExitCode(IntEnum):
 
 EXIT_CODES_HELP = """Exit codes:
   0 success          2 bad arguments or YAML   4 damage found     6 the destination is taken
-  1 other failure    3 no such run or step     5 storage failed   7 diff --exit-code: they differ"""
+  1 other failure    3 no such run or step     5 storage failed   7 diff or check-resume: they differ"""
 
 _CODES: dict[type[Exception], ExitCode] = {
     errors.ConfigError: ExitCode.USAGE,

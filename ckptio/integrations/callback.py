@@ -227,6 +227,8 @@ class TrainerState:
     """
 
     follows_first_rank = True
+    holds_logs = True
+    """Timings and averaged losses differ after any restart, so `ckptio check-resume` does not compare this entry."""
 
     def __init__(
         self, get: Callable[[], Any], put: Callable[[Any], object], schedulers: Iterable[Any] = ()

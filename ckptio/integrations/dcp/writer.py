@@ -1,6 +1,7 @@
 """The items that `dcp.save` plans, as a ckptio checkpoint."""
 
 import io
+import os
 import pickle
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,6 +25,7 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from ckptio._compat.dcp_plans import cached_local_plan
+from ckptio.check import CHECK_VARIABLE
 from ckptio.checkpointer import options_for_job
 from ckptio.config import KeepBest
 from ckptio.distributed.world import World, is_distributed
@@ -83,6 +85,11 @@ class Writer(RunStorage, StorageWriter):
         """This rank's items, before DCP has dropped those of replicas."""
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if os.environ.get(CHECK_VARIABLE):
+            raise ConfigError(
+                "`ckptio check-resume` cannot check a script that saves with dcp.save, and does not let it write to "
+                "the run. It needs a Checkpointer, or a trainer's callback."
+            )
         if not kwargs.get("use_collectives", True) and is_distributed() and dist.get_world_size() > 1:
             raise ConfigError("use_collectives=False is not supported: the ranks must agree on one commit.")
 
