@@ -40,7 +40,7 @@ class TraceComparison:
         self.repeat = repeat
         self.rank = straight.status.rank
         self.saved = {url: run.saved for url, run in straight.runs.items() if run.saved is not None}
-        self.saved_step = next(iter(self.saved.values()), 0)
+        self.saved_step = straight.saved_step
         self.moments = list(self._align())
         self.updates = [moment for moment in self.moments if moment.straight.step is None]
         self.calls = [moment for moment in self.moments if moment.straight.step is not None]

@@ -141,7 +141,7 @@ def other_batches(traces: TraceComparison) -> Iterator[ResumeFault]:
 
 
 def _why_other_batches(traces: TraceComparison, batch: str, varies: bool) -> str | None:
-    """`batch` is what the restart has got. `None` if that takes a repeat to tell, or is another rule's fault."""
+    """`batch` is what the restart has got. `None` if the random state is to blame."""
     straight = traces.straight
     later = [each for moment in straight.moments for each in moment.inputs]
     if batch in later[1:] and batch not in straight.earlier_inputs:
@@ -159,15 +159,15 @@ def _why_other_batches(traces: TraceComparison, batch: str, varies: bool) -> str
         return "The data begins again. " + (
             "A loader is missing from `state`." if straight.loaders else no_loader
         )
-    if traces.repeat is None:
-        return None
     if varies:
         return (
             "The data differs at every launch. Seed what builds, splits or samples the dataset, and do not let its "
             "order depend on a set or on the listing of a folder."
         )
     if not straight.loaders:
-        return f"{no_loader} A loop that fetches its next batch before it saves loses that batch."
+        return f"{no_loader} If the script draws its batches itself, it must not do so ahead of a save."
+    if traces.moments[0].differs(lambda moment: moment.random.get("torch")):
+        return None
     return (
         "A prefetcher reads far ahead of the loop, another loader is missing from `state`, or the batch is changed "
         "by something that is not restored."
@@ -188,6 +188,8 @@ def missing_scheduler(traces: TraceComparison) -> Iterator[ResumeFault]:
         else:
             what = "The learning rates are equal so far, but will differ when the schedule next changes them."
             yield ResumeFault("scheduler", None, names[0], what, cause)
+    elif any(unrestored_training(traces)):  # An optimizer's state includes its learning rates.
+        return
     elif update := _first_repeatable(traces, traces.updates, lambda moment: moment.rates):
         cause = "It comes from a scheduler or a counter that is missing from `state`." + _suspects(traces)
         yield ResumeFault(

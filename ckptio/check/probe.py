@@ -20,7 +20,7 @@ from ckptio.saving.job import Job
 from ckptio.saving.nearby import NearbySaves
 from ckptio.state.entries import RANDOM
 from ckptio.state.gradients.window import AccumulationWindow
-from ckptio.state.parameters import all_parameters
+from ckptio.state.parameters import all_parameters, find_trainables
 from ckptio.state.training import SaveOffer, TrainingState
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage
@@ -55,6 +55,9 @@ class ResumeProbe:
             replicas=None,
             local_dir=None,
             listeners=(),
+            keep_last=1,
+            keep_every=None,
+            keep_best=None,
         )
         self.run = Run(self.config.url, timeout=config.timeout)
         if not (config.autoresume or self._has_scratch_checkpoint(what)):
@@ -84,7 +87,10 @@ class ResumeProbe:
         traced = self._traced
         self._has_resumed = True
         if not traced.has_resumed:
-            traced.initial_weights = digest_tensors(all_parameters(resumer.training.now()))
+            state = resumer.training.now()
+            traced.initial_weights = digest_tensors(all_parameters(state))
+            has_engine = any(handler.is_engine for handler in state.handlers)
+            traced.has_optimizer = has_engine or bool(find_trainables(state).optimizers)
         if self._has_scratch_checkpoint(what):
             result = resumer.resume(what, None, skip, postponed, nearby)
         else:
@@ -132,19 +138,33 @@ class ResumeProbe:
             return
         is_new = recorder.note_call(self._url, step)
 
-        # Several checkpointers save one after the other, before the next step begins.
-        may_save = orders.name == "straight" and self._traced.saved is None and not recorder.trace.moments
-        is_time = status.is_comparing or status.steps >= orders.restart_after
-        if self._on_all_ranks(what, may_save and is_time):
+        if self._on_all_ranks(what, self._is_time_to_save(step)):
             job.before_save()
             job.saver.save(step, training.capture, None).result()
             self._traced.saved = step
-            recorder.note_save(training.now())
+            recorder.note_save(self._url, training.now())
+            if self._leads() and not status.is_comparing:
+                recorder.begin_comparing(step)
         elif status.is_comparing:
             if is_new:
                 recorder.record_call(self._url, step, training.now())
             if self._on_all_ranks(what, status.steps >= orders.steps):
                 recorder.stop()
+
+    def _is_time_to_save(self, step: int) -> bool:
+        """Of several checkpointers, one that does not lead saves at each call, until one that does has saved."""
+        recorder = self._recorder
+        saved = self._traced.saved
+        if recorder.orders.name != "straight" or recorder.trace.moments or saved == step:
+            return False
+        if recorder.status.is_comparing:  # Another has just saved, and the next step has not begun.
+            return saved is None or step == recorder.trace.saved_step
+        return recorder.status.steps >= recorder.orders.restart_after
+
+    def _leads(self) -> bool:
+        """Whether the restart may come after this checkpointer's save."""
+        runs = self._recorder.trace.runs.values()
+        return self._traced.has_optimizer or not any(run.has_optimizer for run in runs)
 
     def _matters(self) -> bool:
         """A checkpointer that only keeps the best weights, say, has no part in a restart."""

@@ -17,16 +17,16 @@ def run_check(launch: Callable[[LaunchName], list[Trace]]) -> ResumeVerdict:
     straight = launch("straight")
     if not any(run.has_resumed for trace in straight for run in trace.runs.values()):
         return judge(straight)
+    restart = None
     try:
         restart = launch("restart")
+        repeat = launch("repeat") if needs_repeat(straight, restart) else None
     except LaunchError:
-        verdict = judge(straight)
+        verdict = judge(straight, restart)
         if verdict.faults:  # They are the likely reason.
             return verdict
         raise
-    if needs_repeat(straight, restart):
-        return judge(straight, restart, launch("repeat"))
-    return judge(straight, restart)
+    return judge(straight, restart, repeat)
 
 
 @contextmanager

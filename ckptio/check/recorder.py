@@ -74,7 +74,9 @@ class TraceRecorder:
         self._optimizers: dict[int, Optimizer] = {}
         """Those that have stepped since the resume or the save, by id."""
         self._schedulers: list[str] = []
-        self._saved_schedulers = 0
+        """The class of each, at the save."""
+        self._saved_schedulers: dict[str, int] = {}
+        """How many were saved, by URL."""
         self._counts: Counter[int | str] = Counter()
         """The steps, by the id of an optimizer and by the URL of a checkpointer."""
         self.updates = 0
@@ -112,15 +114,17 @@ class TraceRecorder:
             self._look_at_loaders()  # After an epoch, `itertools.cycle` lets go of the loader.
         return True
 
-    def note_save(self, state: State) -> None:
-        """The straight launch has saved `state`, so the compared steps begin."""
-        self._saved_schedulers += variables.count_schedulers_in(state.capture())
-        self._schedulers = self._schedulers or variables.scheduler_classes(self._optimizers.values())
-        lacks_some = len(self._schedulers) > self._saved_schedulers
-        self.trace.unsaved_schedulers = sorted(set(self._schedulers)) if lacks_some else []
-        self.trace.loaders += loader_names(state)
+    def note_save(self, url: str, state: State) -> None:
+        """The straight launch has saved `state`."""
+        self._saved_schedulers[url] = variables.count_schedulers_in(state.capture())
+        self.trace.loaders = sorted({*self.trace.loaders, *loader_names(state)})
+
+    def begin_comparing(self, step: int) -> None:
+        """In the straight launch, after its save."""
+        self._schedulers = variables.scheduler_classes(self._optimizers.values())
         self._look_at_loaders()
         self._keep_earlier_inputs()
+        self.trace.saved_step = step
         self.status.is_comparing = True
         self._count_anew()
 
@@ -204,6 +208,8 @@ class TraceRecorder:
     def stop(self, *, is_complete: bool = True) -> NoReturn:
         """Write the trace, and wait to be killed. To exit would let a launcher or a shell script go on."""
         self.trace.is_complete = is_complete
+        if len(self._schedulers) > sum(self._saved_schedulers.values()):
+            self.trace.unsaved_schedulers = sorted(set(self._schedulers))
         self.trace.last_variables = variables.ScriptVariables(self._optimizers.values()).observed
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):

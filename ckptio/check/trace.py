@@ -71,6 +71,8 @@ class TracedRun(Struct, kw_only=True):
     """What the script has done with one URL."""
 
     has_resumed: bool = False
+    has_optimizer: bool = False
+    """Whether its `state` held one at the resume."""
     start: int | None = None
     """The step that `resume` restored, if any."""
     start_url: str | None = None
@@ -89,6 +91,8 @@ class Trace(Struct, kw_only=True):
     is_complete: bool = True
     """False if the script ended its training before it had done the steps."""
     runs: dict[str, TracedRun] = {}
+    saved_step: int = 0
+    """That of the save with which the straight launch began to record."""
     moments: list[Moment] = []
     earlier_inputs: list[str] = []
     """Those from before the save."""

@@ -32,9 +32,9 @@ class ResumeVerdict:
 
 
 def needs_repeat(straight: list[Trace], restart: list[Trace]) -> bool:
-    """Whether something differs, and nothing that is wrong for certain explains it."""
+    """Whether something differs that may differ between any two launches."""
     by_rank = _compare(straight, restart, None)
-    if any(fault.step is not None for fault in _find_faults(by_rank)):
+    if any(fault.kind in ("resume", "url") for fault in _find_faults(by_rank)):
         return False
     return any(
         aligned.differing_entries()

@@ -99,7 +99,10 @@ def train(url, habits):
         if "resets" in habits:
             progress["tokens"] = 0
         if "peeks" in habits:
-            model(next(iter(loader))[0])
+            model.eval()(next(iter(loader))[0])
+            model.train()
+        if "initialises-late" in habits:
+            nn.init.ones_(next(model.parameters()))
         if "replays-schedule" in habits:
             for _ in range(start):
                 scheduler.step()

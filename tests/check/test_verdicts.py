@@ -48,7 +48,7 @@ FAULTS = [
     ("no-noise", "generator", 4, "noise", "missing from `state`"),
     ("no-average", "average", 4, "average", "moving average"),
     ("no-optimizer", "optimizer", 4, "AdamW", "missing from `state`"),
-    ("no-model", "weights", 4, "weights", "missing from `state`"),
+    ("initialises-late", "weights", 4, "weights", "after resume()"),
     ("no-resume", "resume", 4, None, "Always call it"),
     ("ignores-step", "step", 4, None, "ignores what resume() returns"),
     ("ignores-step rarely", "step", 21, "step", "ignores what resume() returns"),
