@@ -40,8 +40,10 @@ __all__ = [
     "StateHandler",
     "StateMismatchError",
     "StorageError",
+    "annotate",
     "events",
     "export",
+    "follow",
     "list_checkpoints",
     "load",
     "register_handler",
@@ -54,7 +56,9 @@ _HOMES = {
     "Checkpointer": "ckptio.checkpointer",
     "Options": "ckptio.config",
     "StateHandler": "ckptio.state.handlers.contract",
+    "annotate": "ckptio.operating.annotating",
     "export": "ckptio.standalone_export",
+    "follow": "ckptio.operating.following",
     "list_checkpoints": "ckptio.store.catalog",
     "load": "ckptio.standalone_load",
     "resumable": "ckptio.resume.loader",
@@ -64,6 +68,8 @@ if TYPE_CHECKING:
     from ckptio import events
     from ckptio.checkpointer import Checkpointer
     from ckptio.config import Options
+    from ckptio.operating.annotating import annotate
+    from ckptio.operating.following import follow
     from ckptio.resume.loader import resumable
     from ckptio.standalone_export import export
     from ckptio.standalone_load import load

@@ -31,6 +31,10 @@ COMMANDS = {
     "export": Command("convert", "export", "Write a checkpoint in another format."),
     "import": Command("convert", "import_", "Make a checkpoint from another format."),
     "cp": Command("cp", "cp", "Copy checkpoints to another run, on any storage."),
+    "rollback": Command("steer", "rollback", "Go back to an earlier checkpoint, for every restart."),
+    "pin": Command("steer", "pin", "Keep a checkpoint from being pruned."),
+    "unpin": Command("steer", "unpin", "Take a pin back."),
+    "rm": Command("steer", "rm", "Delete checkpoints by their steps."),
     "gc": Command("gc", "gc", "Delete old checkpoints and the remains of failed saves."),
     "check-resume": Command("check_resume", "check_resume", "Prove that a training script resumes exactly."),
     "doctor": Command("doctor", "doctor", "Test a storage, and free what dead jobs left on this host."),
@@ -105,7 +109,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Inspect, check, copy and convert the checkpoints of PyTorch training runs.
+    """Inspect, steer, check, copy and convert the checkpoints of PyTorch training runs.
 
     A run is given as a path, an fsspec URL, or the YAML file that it was trained with.
 

@@ -9,10 +9,10 @@ import typer
 from ckptio.backends.contract import Item
 from ckptio.config import Config, read_yaml
 from ckptio.config.composer_yaml import for_commands
-from ckptio.errors import ConfigError, NotFoundError, listed
+from ckptio.errors import ConfigError
 from ckptio.format.names import JOBS
 from ckptio.format.records import Commit
-from ckptio.store.catalog import find, nothing_at
+from ckptio.store.catalog import find, no_such_step, nothing_at
 from ckptio.store.inventory import Inventory
 from ckptio.store.newest import retrying_if_pruned
 from ckptio.store.read.checkpoint import Checkpoint
@@ -97,13 +97,11 @@ def choose_commits(
         raise nothing_at(run)
     if not (steps or newest):
         return commits, list(inventory.damaged)
-    by_step = {commit.step: commit for commit in commits}
+    current_last = sorted(commits, key=lambda commit: not inventory.is_abandoned(commit))
+    by_step = {commit.step: commit for commit in current_last}
     lacking = [step for step in steps or () if step not in by_step]
     if lacking and not inventory.damaged:
-        raise NotFoundError(
-            f"{run.url} has no checkpoint of step {lacking[0]}. The newest steps are "
-            f"{listed(sorted(by_step, reverse=True))}."
-        )
+        raise no_such_step(run, lacking[0], by_step)
     wanted = {by_step[step].sequence for step in steps or () if step in by_step}
     if newest:
         wanted.add(inventory.listing.head)

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Annotated
@@ -12,10 +13,10 @@ import typer
 from ckptio.cli.arguments import Json, Newest, Steps, choose_commits, config_of, inventory_of, run_of
 from ckptio.cli.output import Styled, counted, print_json, say
 from ckptio.errors import AlreadyExistsError, ConfigError, CorruptError, NotFoundError, PrunedError
-from ckptio.format.records import Commit
+from ckptio.format.records import Commit, Note
 from ckptio.log import format_size
+from ckptio.operating.annotating import amend
 from ckptio.progress import progress
-from ckptio.retention.policy import current_branch
 from ckptio.store.copy import Copier, refuse_other_run
 from ckptio.store.inventory import Inventory
 from ckptio.store.newest import retrying_if_pruned
@@ -47,7 +48,7 @@ def cp(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Copy a run's checkpoints to another URL, on any storage, keeping their order and lineage.
+    """Copy a run's checkpoints to another URL, on any storage, with their order, lineage and pins.
 
     Each checkpoint is read back and checked before it becomes visible, so it is whole or absent. Run the
     command again to continue after an interruption, or to bring a copy up to date. Nothing is deleted.
@@ -136,7 +137,6 @@ class _RunCopier:
         self._in_target = in_target
         self._repair = repair
         self._chosen = chosen
-        self._on_branch = {commit.sequence for commit in current_branch(list(in_origin.commits.values()))}
         self._disowned = {sequence for commit in in_target.commits.values() for sequence in commit.abandoned}
         """What the target's commits so far mark as abandoned."""
 
@@ -146,9 +146,19 @@ class _RunCopier:
             yield _CopyOutcome(None, sequence, "damaged", reason=str(self._in_origin.damaged[sequence]))
         # Abandoned checkpoints go last, and only behind a commit that disowns them: wherever the copy stops,
         # autoresume must not find one of them newest.
-        ordered = sorted(commits, key=lambda commit: commit.sequence not in self._on_branch)
+        ordered = sorted(commits, key=self._in_origin.is_abandoned)
         for number, commit in enumerate(ordered, start=1):
-            yield self._copy_one(commit, f"{number} of {len(commits)}")
+            outcome = self._copy_one(commit, f"{number} of {len(commits)}")
+            if outcome.status not in ("skipped", "damaged"):
+                self._copy_notes(commit)
+            yield outcome
+
+    def _copy_notes(self, commit: Commit) -> None:
+        """Bring late metrics and a pin along. A pin that only the target has stays."""
+        note = self._in_origin.note_on(commit)
+        if note.metrics or note.pinned:
+            with suppress(PrunedError):  # By a job that trains on the copy.
+                amend(self._target, commit, Note(metrics=note.metrics, pinned=note.pinned or None))
 
     def _copy_one(self, commit: Commit, place: str) -> _CopyOutcome:
         outcome = partial(_CopyOutcome, commit.step, commit.sequence)
@@ -183,7 +193,7 @@ class _RunCopier:
             return None
         if not self._in_origin.is_present(commit):
             return "a folder of it is gone"
-        if commit.sequence not in self._on_branch and commit.sequence not in self._disowned:
+        if self._in_origin.is_abandoned(commit) and commit.sequence not in self._disowned:
             return "it is abandoned, and no later checkpoint has been copied"
         return None
 

@@ -47,7 +47,8 @@ def gc(
     """Delete the checkpoints that no rule keeps, and what failed saves left behind.
 
     The rules are those of the YAML file; an option replaces the rule of its name. With no rule, every
-    checkpoint stays. Before any goes, the newest is read in full to see that it is good.
+    checkpoint stays, and so does one that is pinned or followed. Before any goes, the newest is read in
+    full to see that it is good.
 
     Examples:
       ckptio gc run.yaml --dry-run
@@ -105,13 +106,16 @@ def _parse_keep_best(text: str) -> Best | None:
 
 
 def _leftovers(cleanup: Cleanup) -> list[dict[str, Any]]:
-    """What goes besides the expired checkpoints: unfinished saves and temporary files."""
-    expired = {commit.attempt for commit in cleanup.expired}
-    return [
+    """What goes besides the expired checkpoints: unfinished saves, temporary files and stray notes."""
+    expired = cleanup.expired_folders
+    folders = [
         {"path": sweep.attempt, "files": len(sweep.contents.files), "reason": sweep.reason}
         for sweep in cleanup.sweeps
         if sweep.attempt not in expired
-    ] + [{"path": path, "files": 1, "reason": "temporary"} for path in cleanup.temporaries]
+    ]
+    files = dict.fromkeys(cleanup.temporaries, "temporary")
+    files |= {note.path: "its checkpoint is gone" for note in cleanup.notes if note.attempt not in expired}
+    return folders + [{"path": path, "files": 1, "reason": reason} for path, reason in files.items()]
 
 
 def _summary(cleanup: Cleanup) -> str:

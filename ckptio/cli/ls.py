@@ -8,11 +8,11 @@ import typer
 from ckptio.cli.arguments import Json, Target, config_of, inventory_of, run_of
 from ckptio.cli.output import Styled, Text, counted, local_time, print_json, print_table, say, utc_time
 from ckptio.errors import listed
-from ckptio.format.records import Commit
+from ckptio.format.records import Commit, Note
 from ckptio.log import format_size, log
 from ckptio.retention.orphans import Unfinished, unfinished
-from ckptio.retention.policy import current_branch, resume_order
-from ckptio.store.inventory import Inventory
+from ckptio.retention.policy import resume_order
+from ckptio.store.inventory import Inventory, with_note
 from ckptio.store.run import Run
 
 _METRIC_COLUMNS = 4
@@ -28,7 +28,7 @@ def ls(
     """List the checkpoints of a run in commit order, oldest first.
 
     A star marks the one that autoresume would take. Only the commits are read: `ckptio verify` checks the
-    data. `New` is what the save added to the storage. The JSON has all metrics.
+    data. `New` is what the save added to the storage. The JSON has all metrics, and the metadata.
 
     Examples:
       ckptio ls run.yaml
@@ -61,34 +61,35 @@ def _list_unfinished(run: Run, inventory: Inventory, as_json: bool) -> None:
 
 
 def _list_checkpoints(run: Run, inventory: Inventory, autoresume: bool, as_json: bool) -> None:
-    all_commits = list(inventory.commits.values())
+    all_commits = inventory.annotated
     commits = [commit for commit in all_commits if inventory.is_present(commit)]
-    on_branch = {commit.sequence for commit in current_branch(all_commits)}
     resumed = next(filter(inventory.is_present, resume_order(all_commits)), None) if autoresume else None
     if gone := [commit.step for commit in all_commits if not inventory.is_present(commit)]:
         log.warning("Left out, since a folder of theirs is gone: step %s.", listed(gone))
     if as_json:
         print_json(
             [
-                commit_json(commit)
-                | {"resume": commit == resumed, "abandoned": commit.sequence not in on_branch}
+                commit_json(commit, inventory.note_on(commit))
+                | {"resume": commit == resumed, "abandoned": inventory.is_abandoned(commit)}
                 for commit in commits
             ]
         )
         return
     summary = counted(len(commits), "checkpoint")
     if commits:
-        _print_commits(commits, on_branch, resumed)
+        _print_commits(inventory, commits, resumed)
         say()
         summary += f", {format_size(sum(map(_written, commits)))},"
     say(f"{summary} in {run.url}.", f" Autoresume takes step {resumed.step} (*)." if resumed else "")
+    if commits and (parent := commits[-1].parent):
+        say(f"The run began from {parent}.")
     if attempts := unfinished(run, inventory):
         say()
         _print_unfinished(attempts)
 
 
-def commit_json(commit: Commit) -> dict[str, Any]:
-    """A commit as `ls --json` and `show --json` print it."""
+def commit_json(commit: Commit, note: Note) -> dict[str, Any]:
+    """A commit and the sum of its notes, as `ls --json` and `show --json` print it."""
     return {
         "step": commit.step,
         "sequence": commit.sequence,
@@ -96,12 +97,16 @@ def commit_json(commit: Commit) -> dict[str, Any]:
         "size": commit.size,
         "written": _written(commit),
         "world_size": commit.world_size,
-        "metrics": commit.metrics,
+        "metrics": with_note(commit, note).metrics,
         "blocked": commit.blocked,
         "elapsed": commit.elapsed,
         "rescued": commit.rescued,
         "imported": commit.imported,
         "diverged": commit.diverged,
+        "pinned": bool(note.pinned),
+        "rollback": commit.rollback,
+        "parent": commit.parent and {"url": commit.parent.url, "step": commit.parent.step},
+        "metadata": commit.metadata,
         "attempt": commit.attempt,
         "needs": commit.needs,
     }
@@ -112,12 +117,11 @@ def _written(commit: Commit) -> int:
     return commit.size if commit.written is None else commit.written
 
 
-def _print_commits(commits: list[Commit], on_branch: set[int], resumed: Commit | None) -> None:
+def _print_commits(inventory: Inventory, commits: list[Commit], resumed: Commit | None) -> None:
     counts = Counter(name for commit in commits for name in commit.metrics)
     metrics = [name for name, _ in counts.most_common(_METRIC_COLUMNS)]
     rows: list[list[Text]] = []
     for commit in commits:
-        is_abandoned = commit.sequence not in on_branch
         cells = [
             "*" if commit == resumed else "",
             str(commit.step),
@@ -126,9 +130,9 @@ def _print_commits(commits: list[Commit], on_branch: set[int], resumed: Commit |
             format_size(_written(commit)),
             str(commit.world_size),
             *(f"{float(commit.metrics[name]):.5g}" if name in commit.metrics else "" for name in metrics),
-            _notes(commit, is_abandoned, metrics),
+            _remarks(inventory, commit, metrics),
         ]
-        style = "dim" if is_abandoned else ""
+        style = "dim" if inventory.is_abandoned(commit) else ""
         if commit == resumed:
             style = "green"
         rows.append([Styled(cell, style) for cell in cells])
@@ -136,16 +140,18 @@ def _print_commits(commits: list[Commit], on_branch: set[int], resumed: Commit |
     print_table(header, rows, align="<><>>>" + ">" * len(metrics))
 
 
-def _notes(commit: Commit, is_abandoned: bool, shown_metrics: list[str]) -> str:
+def _remarks(inventory: Inventory, commit: Commit, shown_metrics: list[str]) -> str:
     hidden_metrics = len(commit.metrics.keys() - shown_metrics)
-    notes = {
-        "abandoned": is_abandoned,
+    remarks = {
+        "pinned": inventory.note_on(commit).pinned,
+        "abandoned": inventory.is_abandoned(commit),
+        "rolled back to": commit.rollback,
         "rescued": commit.rescued,
         "imported": commit.imported,
         "diverged (NaN or inf)": commit.diverged,
         counted(hidden_metrics, "more metric"): hidden_metrics > 0,
     }
-    return ", ".join(note for note, applies in notes.items() if applies)
+    return ", ".join(remark for remark, applies in remarks.items() if applies)
 
 
 def _print_unfinished(attempts: list[Unfinished]) -> None:

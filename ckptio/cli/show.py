@@ -1,5 +1,6 @@
 """`ckptio show`."""
 
+import json
 from dataclasses import asdict
 from difflib import get_close_matches
 from functools import partial
@@ -18,7 +19,12 @@ from ckptio.errors import NotFoundError, listed
 from ckptio.format.records import Copy
 from ckptio.log import format_size
 from ckptio.progress import progress
+from ckptio.store.inventory import with_note
+from ckptio.store.notes import note_on
 from ckptio.store.read.checkpoint import Checkpoint
+
+_WIDEST_METADATA = 100
+"""Characters of each value. The JSON has all."""
 
 _Figures = dict[str, list[Statistics | None]]
 """By a tensor's name: the statistics of each of its copies."""
@@ -119,7 +125,7 @@ def _json(
                     None if measured is None else asdict(measured) | {"norm": measured.norm}
                 )
             described.append(tensor)
-    return commit_json(checkpoint.commit) | {
+    return commit_json(checkpoint.commit, note_on(checkpoint.run, checkpoint.commit.attempt)) | {
         "nodes": checkpoint.index.nodes,
         "entries": [
             {"name": name, "kind": contents.kind_of(checkpoint, name)}
@@ -136,8 +142,9 @@ def _json(
 
 
 def _print_heading(checkpoint: Checkpoint) -> None:
-    commit = checkpoint.commit
-    say(Styled(f"Step {commit.step}", "bold"), f" of {checkpoint.run.url}")
+    note = note_on(checkpoint.run, checkpoint.commit.attempt)
+    commit = with_note(checkpoint.commit, note)
+    say(Styled(f"Step {commit.step}", "bold"), f" of {checkpoint.run.url}", ", pinned" if note.pinned else "")
     say(
         f"{format_size(commit.size)} in {counted(len(checkpoint.tensors), 'tensor')}, saved ",
         f"{local_time(commit.time)} by {counted(commit.world_size, 'rank')} on ",
@@ -145,6 +152,11 @@ def _print_heading(checkpoint: Checkpoint) -> None:
     )
     if commit.metrics:
         say(", ".join(f"{name} {float(value):.5g}" for name, value in commit.metrics.items()))
+    if commit.parent:
+        say(f"The run began from {commit.parent}.")
+    for key, value in commit.metadata.items():
+        text = json.dumps(value, ensure_ascii=False)
+        say(f"{key}: ", text if len(text) <= _WIDEST_METADATA else f"{text[:_WIDEST_METADATA]}...")
     say()
 
 

@@ -7,11 +7,13 @@ from urllib.parse import unquote
 
 COMMITS = "commits"
 JOBS = "jobs"
+NOTES = "notes"
 INDEX = "index.json"
 UNCOMMITTED = "uncommitted"
 
 _COMMIT = re.compile(r"([0-9]{12})\.json")
 _ATTEMPT = re.compile(r"step-([0-9]{8,19})-([0-9a-f]{12})-([0-9]{1,19})")
+_NOTE = re.compile(r"(step-[0-9a-f-]+)\.([1-9][0-9]{0,18})\.json")
 _MANIFEST = re.compile(r"node-([0-9]{5,7})\.([0-9a-f]{32})\.json")
 
 
@@ -45,6 +47,16 @@ def parse_commit(name: str) -> int | None:
     """The number in a commit's file name, if it is one's."""
     match = _COMMIT.fullmatch(name)
     return int(match[1]) if match else None
+
+
+def note_path(attempt: str, number: int) -> str:
+    return f"{NOTES}/{attempt}.{number}.json"
+
+
+def parse_note(name: str) -> tuple[str, int] | None:
+    """The attempt and the number in a note's name, if it is one's."""
+    match = _NOTE.fullmatch(name)
+    return (match[1], int(match[2])) if match and parse_attempt(match[1]) else None
 
 
 def manifest_path(attempt: str, node: int, digest: str) -> str:

@@ -1,9 +1,10 @@
-"""The commit, the index and the manifest: their fields, and the checks on reading them.
+"""The commit, the note, the index and the manifest: their fields, and the checks on reading them.
 
 The parsers raise `CorruptError` with a predicate ("is cut short"); the caller knows the file's name.
 """
 
-from math import prod
+from collections.abc import Mapping
+from math import isfinite, isnan, prod
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -19,6 +20,7 @@ VERSION = 2
 """The format that is written. Every earlier one is read."""
 BLOCK = 1 << 20
 COMMIT_LIMIT = 16 << 20
+NOTE_LIMIT = 1 << 20
 METADATA_LIMIT = 512 << 20
 MAX_DIMS = 64
 MAX_BYTES = 1 << 60
@@ -76,6 +78,16 @@ class Commit(Struct, kw_only=True, omit_defaults=True, frozen=True):
     """A trained parameter holds NaN or infinity, and did not when training began."""
     metadata: dict[str, Any] = {}
     parent: Parent | None = None
+    rollback: bool = False
+    """It repeats an earlier commit of the same attempt, to make that checkpoint the newest."""
+
+
+class Note(Struct, kw_only=True, omit_defaults=True, frozen=True):
+    """What was said of a checkpoint after its commit."""
+
+    metrics: dict[str, Metric] = {}
+    pinned: bool | None = None
+    """`None` leaves that as it was."""
 
 
 class Copy(Struct, omit_defaults=True, gc=False):
@@ -190,8 +202,37 @@ def encode(record: object, limit: int = METADATA_LIMIT) -> bytes:
 
 
 def _seal(record: bytes) -> bytes:
-    """Put a commit's record in the envelope that carries its digest."""
+    """Put the record of a commit or a note in the envelope that carries its digest."""
     return b'{"digest":"%s","record":%s}\n' % (digest(record).encode(), record)
+
+
+def _unseal(data: bytes) -> bytes:
+    record = data[len(_seal(b"")) - 2 : -2]
+    _require(_seal(record) == data, "does not match its digest")
+    return record
+
+
+def stored_metrics(metrics: Mapping[str, float]) -> dict[str, Metric]:
+    """JSON has no infinity and no NaN, so those are stored as strings."""
+    return {name: _stored_metric(value) for name, value in metrics.items()}
+
+
+def _stored_metric(value: float) -> Metric:
+    if isfinite(value):
+        return value
+    if isnan(value):
+        return "nan"
+    return "inf" if value > 0 else "-inf"
+
+
+def encode_note(note: Note) -> bytes:
+    """The content of a note's file."""
+    return _seal(encode(note, NOTE_LIMIT - len(_seal(b""))))
+
+
+def parse_note(data: bytes) -> Note:
+    """Check and parse a note's file."""
+    return decode(_unseal(data), Note)
 
 
 def encode_commit(commit: Commit) -> bytes:
@@ -201,8 +242,7 @@ def encode_commit(commit: Commit) -> bytes:
 
 def parse_commit(data: bytes, sequence: int) -> Commit:
     """Check and parse a commit's file. A newer format raises `CheckpointError`, since it is not damage."""
-    record = data[len(_seal(b"")) - 2 : -2]
-    _require(_seal(record) == data, "does not match its digest")
+    record = _unseal(data)
     version = decode(record, _Versioned).format
     if version > VERSION:
         raise CheckpointError(

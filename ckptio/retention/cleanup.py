@@ -9,6 +9,8 @@ from ckptio.format.records import Commit
 from ckptio.retention.policy import Policy
 from ckptio.store import attempts
 from ckptio.store.attempts import AttemptContents
+from ckptio.store.leases import Lease
+from ckptio.store.notes import NoteFile
 from ckptio.store.run import Run
 from ckptio.threads import within
 
@@ -41,7 +43,11 @@ class Cleanup:
     spared: dict[str, str] = field(default_factory=dict)
     """The attempts that stay though they have no commit, and why."""
     temporaries: list[str] = field(default_factory=list)
-    """Temporary files that a killed job left beside the commits."""
+    """What killed processes have left: half-made commits, and leases that have run out."""
+    repeated: list[int] = field(default_factory=list)
+    """The numbers of the other commits that rollbacks have given the expired checkpoints."""
+    notes: list[NoteFile] = field(default_factory=list)
+    """Those whose checkpoint has expired, or is gone."""
     warnings: list[str] = field(default_factory=list)
     known_good: int | None = None
     """The number of a kept checkpoint that is known to be good."""
@@ -53,23 +59,25 @@ class Cleanup:
         return {commit.attempt for commit in self.expired}
 
     def __bool__(self) -> bool:
-        return bool(self.expired or self.sweeps or self.temporaries)
+        return bool(self.expired or self.sweeps or self.temporaries or self.notes)
 
 
-def carry_out(run: Run, cleanup: Cleanup) -> Cleanup:
-    """Apply a plan that has just been made, and return what was done.
+def carry_out(run: Run, cleanup: Cleanup, lease: Lease) -> Cleanup:
+    """Apply a plan that has just been made under the `lease` of a sweep, and return what was done.
 
     Commits go first, and then files. It may be interrupted anywhere: the next plan finishes the work.
     """
-    attempts.delete(
-        run, [names.commit_path(commit.sequence) for commit in cleanup.expired] + cleanup.temporaries
-    )
-    if cleanup.sweeps and cleanup.kept:
+    _require_lease(run, lease)
+    sequences = [*cleanup.repeated, *(commit.sequence for commit in cleanup.expired)]
+    attempts.delete(run, [*map(names.commit_path, sequences), *cleanup.temporaries])
+    if (cleanup.sweeps or cleanup.notes) and cleanup.kept:
         # Or a power loss could bring back a commit without its files, also one that a killed prune deleted.
         within(run.timeout, f"Syncing {run.where(names.COMMITS)}", lambda: run.backend.sync([names.COMMITS]))
+    attempts.delete(run, [note.path for note in cleanup.notes])
     done = replace(cleanup, sweeps=[], spared=dict(cleanup.spared))
     failure = cleanup.failure
     for sweep in cleanup.sweeps:
+        _require_lease(run, lease)
         try:
             if sweep.forced and not attempts.close(run, sweep.attempt):
                 done.spared[sweep.attempt] = "its job may be committing it"
@@ -81,3 +89,11 @@ def carry_out(run: Run, cleanup: Cleanup) -> Cleanup:
     if failure:
         raise failure
     return done
+
+
+def _require_lease(run: Run, lease: Lease) -> None:
+    """Whoever saw the lease run out has stopped waiting, and may have pinned or copied what the plan deletes."""
+    if lease.has_lapsed:
+        raise StorageError(
+            f"The deletion from {run.url} stalled for too long, and its plan may be out of date."
+        )

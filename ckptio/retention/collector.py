@@ -5,7 +5,7 @@ from contextlib import suppress
 from ckptio.errors import StorageError
 from ckptio.format import names
 from ckptio.format.names import Attempt
-from ckptio.format.records import Commit
+from ckptio.format.records import Commit, Note
 from ckptio.log import log
 from ckptio.retention.cleanup import Cleanup, carry_out
 from ckptio.retention.planner import INCREMENTAL, RetentionPlanner
@@ -13,6 +13,7 @@ from ckptio.retention.policy import Policy
 from ckptio.store import attempts
 from ckptio.store.inventory import Inventory, Listing
 from ckptio.store.locks import sweeping
+from ckptio.store.notes import NoteFile
 from ckptio.store.run import STARTED, Run
 
 
@@ -29,7 +30,8 @@ class GarbageCollector:
         self._marks = [STARTED, INCREMENTAL] if incremental else [STARTED]
         self._planner = RetentionPlanner(run, job)
         self._commits: dict[int, Commit] = {}
-        """Those read so far. A commit never changes."""
+        """Those read so far. A commit never changes, and neither does a note."""
+        self._notes: dict[NoteFile, Note] = {}
         self._first_seen: dict[str, int] = {}
         """For attempts, other jobs and temporary files: the newest commit's number when each was first seen."""
         self._may_have_orphans = True
@@ -59,11 +61,11 @@ class GarbageCollector:
         if policy.keeps_all and not self._may_have_orphans:
             return []
         self._may_have_orphans = True  # It stays so if this prune fails.
-        with sweeping(run, self._job):
+        with sweeping(run, self._job) as lease:
             inventory = self._take_inventory()
             fenced = {name for name, head in self._first_seen.items() if head < newest.sequence}
             plan = self._planner.plan(inventory, policy, known_good=newest.sequence, fenced=fenced)
-            cleanup = carry_out(run, plan)
+            cleanup = carry_out(run, plan, lease)
         self._warn_once(cleanup.warnings)
         for job in inventory.listing.jobs & fenced:
             run.unmark(job)
@@ -115,8 +117,9 @@ class GarbageCollector:
         )
 
     def _take_inventory(self) -> Inventory:
-        inventory = Inventory.of(self._run, self._commits)
-        self._commits = dict(inventory.commits)
+        inventory = Inventory.of(self._run, self._commits, self._notes)
+        self._commits = inventory.repeated | inventory.commits
+        self._notes = inventory.notes
         self._note_first_seen(inventory.listing)
         return inventory
 

@@ -1,6 +1,5 @@
 """Which checkpoints of a run may go, for a job and for `ckptio gc`. docs/reliability.md gives the rules."""
 
-import os
 from collections.abc import Collection, Iterable
 
 from ckptio.errors import NotFoundError
@@ -8,8 +7,8 @@ from ckptio.format import names
 from ckptio.format.records import Commit
 from ckptio.retention.cleanup import Cleanup, carry_out
 from ckptio.retention.orphans import OrphanFinder
-from ckptio.retention.policy import Policy, current_branch, keep, unranked
-from ckptio.store.inventory import Inventory, Listing
+from ckptio.retention.policy import Policy, keep, resume_order, unranked
+from ckptio.store.inventory import Inventory, Listing, current_branch
 from ckptio.store.locks import sweeping
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.store.run import Run
@@ -36,25 +35,15 @@ def apply_cleanup(run: Run, cleanup: Cleanup) -> Cleanup:
         return cleanup
     expired = cleanup.expired_folders
     swept = {sweep.attempt for sweep in cleanup.sweeps}
-    job = os.urandom(6).hex()  # The lock lies among a job's marks, so `gc` needs an id too.
-    try:
-        with sweeping(run, job):
-            inventory = Inventory.of(run)
-            others = [
-                commit.sequence for commit in inventory.commits.values() if commit.attempt not in expired
-            ]
-            current = RetentionPlanner(run).plan(
-                inventory,
-                cleanup.policy,
-                force=cleanup.force,
-                known_good=cleanup.known_good,
-                also_keep=others,
-            )
-            current.sweeps = [sweep for sweep in current.sweeps if sweep.attempt in swept]
-            current.temporaries = list(cleanup.temporaries)
-            return carry_out(run, current)
-    finally:
-        run.unmark(job)
+    with sweeping(run) as lease:
+        inventory = Inventory.of(run)
+        others = [commit.sequence for commit in inventory.commits.values() if commit.attempt not in expired]
+        current = RetentionPlanner(run).plan(
+            inventory, cleanup.policy, force=cleanup.force, known_good=cleanup.known_good, also_keep=others
+        )
+        current.sweeps = [sweep for sweep in current.sweeps if sweep.attempt in swept]
+        current.temporaries = list(cleanup.temporaries)
+        return carry_out(run, current, lease)
 
 
 def _keep(inventory: Inventory, commits: list[Commit], policy: Policy) -> dict[int, str]:
@@ -75,6 +64,35 @@ def _dead_temporaries(listing: Listing, fenced: Collection[str]) -> list[str]:
         for path, sequence in listing.temporaries.items()
         if path in fenced or sequence < listing.head or not listing.jobs
     ]
+
+
+def _wanted_by_users(inventory: Inventory) -> dict[int, str]:
+    """The checkpoints that are pinned, or that a reader has in hand."""
+    in_hand = {claim.attempt for claim in inventory.listing.claims}
+    reasons = {}
+    for sequence, commit in inventory.commits.items():
+        if inventory.note_on(commit).pinned:
+            reasons[sequence] = "it is pinned"
+        elif commit.attempt in in_hand:
+            reasons[sequence] = "a follower has it in hand"
+    return reasons
+
+
+def _followed_up_to(inventory: Inventory) -> int | None:
+    """The last commit that every living follower is done with. `None` if there is no follower."""
+    return min((claim.after for claim in inventory.listing.claims if claim.after is not None), default=None)
+
+
+def _still_to_score(inventory: Inventory, policy: Policy) -> dict[int, str]:
+    """The checkpoints that may yet turn out the best."""
+    after = _followed_up_to(inventory)
+    if after is None or not policy.best:
+        return {}
+    return {
+        commit.sequence: "a follower has still to score it"
+        for commit in current_branch(inventory.annotated)
+        if commit.sequence > after and policy.best.metric not in commit.metrics
+    }
 
 
 class RetentionPlanner:
@@ -111,22 +129,55 @@ class RetentionPlanner:
         warnings = [f"{error} It stays." for error in inventory.damaged.values()]
         cleanup = Cleanup(policy, force, warnings=warnings)
         reasons = dict.fromkeys(also_keep, "not in the plan") | self._bases_of_saves(inventory, fenced)
-        reasons |= self._apply_policy(inventory, cleanup, known_good, already_kept=reasons)
+        wanted = _still_to_score(inventory, policy) | _wanted_by_users(inventory)
+        reasons |= self._apply_policy(inventory, cleanup, known_good, already_kept={*reasons, *wanted})
+        self._fill_in(inventory, cleanup, reasons | wanted, fenced)
+        cleanup.temporaries = _dead_temporaries(inventory.listing, fenced)
+        cleanup.temporaries += [lease.path for lease in inventory.listing.leases if lease.has_run_out]
+        return cleanup
+
+    def indispensable(self, inventory: Inventory) -> dict[int, str]:
+        """The checkpoints that not even a user may delete, with the reasons."""
+        commits = list(inventory.commits.values())
+        reasons = self._bases_of_saves(inventory, fenced=()) | _wanted_by_users(inventory)
+        advice = "To drop it, first roll back to an earlier step"
+        for commit in commits[-1:]:
+            reasons[commit.sequence] = f"it is the newest. {advice}"
+        if resumed := next(filter(inventory.is_present, resume_order(commits)), None):
+            reasons[resumed.sequence] = f"a restart takes it. {advice}"
+        return reasons
+
+    def plan_removal(self, inventory: Inventory, doomed: Collection[Commit]) -> Cleanup:
+        """Plan to delete these checkpoints and nothing else."""
+        cleanup = Cleanup(Policy())
+        others = inventory.commits.keys() - {commit.sequence for commit in doomed}
+        self._fill_in(inventory, cleanup, dict.fromkeys(others, "not named"), fenced=())
+        folders = {folder for commit in doomed for folder in (commit.attempt, *commit.needs)}
+        cleanup.sweeps = [sweep for sweep in cleanup.sweeps if sweep.attempt in folders]
+        return cleanup
+
+    def _fill_in(
+        self, inventory: Inventory, cleanup: Cleanup, reasons: dict[int, str], fenced: Collection[str]
+    ) -> None:
+        """Add all that goes if only the commits with a reason stay."""
         for sequence, commit in inventory.commits.items():
             if sequence in reasons:
                 cleanup.kept.append((commit, reasons[sequence]))
             else:
                 cleanup.expired.append(commit)
         self._orphans.add_sweeps(inventory, cleanup, fenced)
-        cleanup.temporaries = _dead_temporaries(inventory.listing, fenced)
-        return cleanup
+        kept = {commit.attempt for commit, _ in cleanup.kept}
+        cleanup.repeated = [each.sequence for each in inventory.repeated.values() if each.attempt not in kept]
+        # A spared folder may belong to a damaged commit, and have a pin.
+        staying = kept.union(cleanup.spared)
+        cleanup.notes = [note for note in inventory.listing.notes if note.attempt not in staying]
 
     def _apply_policy(
         self, inventory: Inventory, cleanup: Cleanup, known_good: int | None, already_kept: Collection[int]
     ) -> dict[int, str]:
         """The commits that the policy keeps, with the reasons. It counts from the newest one that is good."""
-        commits = list(inventory.commits.values())
-        if warning := unranked(commits, cleanup.policy):
+        commits = inventory.annotated
+        if _followed_up_to(inventory) is None and (warning := unranked(commits, cleanup.policy)):
             cleanup.warnings.append(warning)
         reasons = _keep(inventory, commits, cleanup.policy)
         if all(commit.sequence in reasons or commit.sequence in already_kept for commit in commits):

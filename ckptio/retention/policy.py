@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ckptio.errors import listed
 from ckptio.format.records import Commit
+from ckptio.store.inventory import current_branch
 
 _MOST_PRUNED = 100_000  # A stray file under `commits/` may have any number, and a commit's size is limited.
 
@@ -48,12 +49,6 @@ def keep(commits: Sequence[Commit], policy: Policy) -> dict[int, str]:
     return kept
 
 
-def current_branch(commits: Sequence[Commit]) -> list[Commit]:
-    """The current branch, oldest first: the newest commit and those that it descends from."""
-    abandoned = set(commits[-1].abandoned) if commits else set()
-    return [commit for commit in commits[:-1] if commit.sequence not in abandoned] + list(commits[-1:])
-
-
 def resume_order(commits: Sequence[Commit]) -> list[Commit]:
     """The newest commit's branch as a resume tries it: newest first, but those that have diverged last."""
     return sorted(current_branch(commits), key=lambda commit: (commit.diverged, -commit.sequence))
@@ -85,7 +80,7 @@ def unranked(commits: Sequence[Commit], policy: Policy) -> str | None:
     return f"No checkpoint has the metric {policy.best.metric!r} that `keep_best` names. " + (
         f"They have {listed(map(repr, given))}, and those with metrics stay until one has it."
         if given
-        else "Pass it as save(step, metrics={...})."
+        else "Pass it as save(step, metrics={...}), or add it later with ckptio.annotate."
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, SupportsFloat
 
-from ckptio.errors import ConfigError
+from ckptio.errors import ConfigError, sendable
 
 Metrics = Mapping[str, SupportsFloat]
 
@@ -29,7 +29,7 @@ def check_metrics(metrics: Metrics | None) -> dict[str, float]:
 
 
 def _check_metric(name: object, value: Any) -> float:
-    if isinstance(name, str) and not isinstance(value, str):
+    if isinstance(name, str) and name == sendable(name) and not isinstance(value, str):
         with suppress(TypeError, ValueError, RuntimeError, OverflowError):
             return float(value.detach() if hasattr(value, "detach") else value)
     raise ConfigError(f"The metric {name!r} must be one number under a string, not {value!r}.")

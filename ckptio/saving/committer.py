@@ -24,8 +24,9 @@ from ckptio.saving.in_flight import InFlightSave, SaveStatus
 from ckptio.saving.outage import Outage
 from ckptio.saving.pruner import Pruner
 from ckptio.saving.stalls import BlockingPatience
-from ckptio.store.catalog import CheckpointInfo, survey
+from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.commit import Lineage, blaming_concurrent_writers, commit_nodes
+from ckptio.store.inventory import Inventory
 from ckptio.store.run import Run
 from ckptio.store.write.manifests import Published
 from ckptio.threads import on_progress
@@ -88,7 +89,7 @@ class Committer:
 
     def _go_on_without_resume(self, step: int) -> None:
         assert self._pruner is not None
-        commits, _ = survey(self._run)
+        commits = Inventory.of(self._run).present
         ahead = [commit for commit in commits if commit.step >= step]
         if ahead:  # A job that forgot to resume must not prune the real run.
             log.warning(

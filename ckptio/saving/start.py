@@ -96,7 +96,7 @@ def open_run(
             _refuse_disagreement(world, arrivals)
             sequences = _look(run, wishes, has_snapshots=dead_job is not None)
             wants_agents = wishes.agent_options is not None and _can_use_agents(arrivals)
-            earlier_jobs = tuple(item.name for item in run.items(names.JOBS)) if wants_agents else ()
+            earlier_jobs = tuple(run.marked_jobs()) if wants_agents else ()
             marked_job = dead_job
             if not all(arrival.sees_dead_job for arrival in arrivals):
                 mark.leave()

@@ -1,14 +1,15 @@
 """Which checkpoints a run holds, and which of them to load."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from ckptio.errors import CorruptError, NotFoundError, PrunedError, listed
-from ckptio.format.records import Commit, Parent
+from ckptio.format.records import Commit, Note, Parent
 from ckptio.log import log
+from ckptio.store.inventory import Inventory, with_note
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
 
 
@@ -25,13 +26,15 @@ class CheckpointInfo:
         world_size: The number of ranks that saved it.
         blocked: Seconds that `save` or `resume` held up training on rank 0.
         elapsed: Seconds from the call to the commit, or to the end of the resume.
-        metrics: Those that were given to `save`.
+        metrics: Those that were given to `save`. `list_checkpoints` and `follow` add those of `annotate`.
         source: Where the data is or came from: `memory`, `local disk`, `another node` or `storage`, or
             several of these, as in `memory and storage`.
         diverged: Whether a trained parameter had turned NaN or infinite. A snapshot is checked later, and says
             False.
         metadata: The option `metadata` of the job that saved it.
         parent: What the run began from, if that was a `load_path`: its `url` and its `step`.
+        abandoned: Whether the run went back to before it. Only `list_checkpoints` finds that out.
+        pinned: Whether it is kept from pruning. Only `list_checkpoints` and `follow` find that out.
     """
 
     step: int
@@ -47,6 +50,8 @@ class CheckpointInfo:
     diverged: bool = False
     metadata: Mapping[str, Any] = field(default_factory=dict)
     parent: Parent | None = None
+    abandoned: bool = False
+    pinned: bool = False
 
     @property
     def rate(self) -> float:
@@ -54,8 +59,12 @@ class CheckpointInfo:
         return self.size / self.elapsed if self.elapsed else 0.0
 
     @classmethod
-    def of(cls, url: str, commit: Commit) -> "CheckpointInfo":
-        """Describe a commit of the run at `url`."""
+    def of(
+        cls, url: str, commit: Commit, note: Note | None = None, *, abandoned: bool = False
+    ) -> "CheckpointInfo":
+        """Describe a commit of the run at `url`. `note` is the sum of its notes."""
+        if note:
+            commit = with_note(commit, note)
         return cls(
             step=commit.step,
             url=url,
@@ -69,6 +78,8 @@ class CheckpointInfo:
             diverged=commit.diverged,
             metadata=commit.metadata,
             parent=commit.parent,
+            abandoned=abandoned,
+            pinned=bool(note and note.pinned),
         )
 
 
@@ -80,8 +91,8 @@ def list_checkpoints(
 ) -> list[CheckpointInfo]:
     """List the checkpoints of a run. It needs no torch.
 
-    It reads only the commits; `ckptio verify` checks the data. A checkpoint whose folder was deleted by
-    hand is left out, and so, with a warning, is one whose commit is damaged.
+    It reads only the commits and their notes; `ckptio verify` checks the data. A checkpoint whose folder was
+    deleted by hand is left out, and so, with a warning, is one whose commit is damaged.
 
     Args:
         url: The run's folder: a path, or a URL such as `s3://bucket/run`.
@@ -97,20 +108,19 @@ def list_checkpoints(
         CheckpointError: A commit is in a newer format than this ckptio reads.
     """
     run = Run(url, storage_options, timeout)
-    commits, damaged = survey(run)
-    for error in damaged.values():
+    inventory = Inventory.of(run)
+    for error in inventory.damaged.values():
         log.warning("%s", error)
-    return [CheckpointInfo.of(run.url, commit) for commit in commits]
+    return [
+        CheckpointInfo.of(
+            run.url, commit, inventory.note_on(commit), abandoned=inventory.is_abandoned(commit)
+        )
+        for commit in inventory.present
+    ]
 
 
-def survey(run: Run) -> tuple[list[Commit], dict[int, CorruptError]]:
-    """The commits whose attempt is still there, oldest first, and the damaged ones by number."""
-    commits = run.commits(run.sequences())
-    folders = {item.name for item in run.items()}
-    return (
-        [commit for commit in commits.values() if isinstance(commit, Commit) and commit.attempt in folders],
-        {sequence: error for sequence, error in commits.items() if isinstance(error, CorruptError)},
-    )
+def survey(run: Run) -> tuple[list[Commit]]:
+    return (Inventory.of(run).present,)
 
 
 def newest_commit(run: Run) -> Commit | None:
@@ -132,7 +142,7 @@ def candidates(run: Run, sequences: list[int], step: int | None = None) -> Itera
     """The commits to try, best first, and the damaged ones met on the way.
 
     Without `step` these are the newest and its ancestors; a branch that a rollback abandoned is not among
-    them. With `step` they are the commits of that step, on any branch. Those that have diverged come last.
+    them. With `step` they are the commits of that step, the current branch's first. Those that have diverged come last.
     """
     diverged: list[Commit] = []
     for commit in _newest_first(run, sequences, step):
@@ -172,10 +182,13 @@ def _raise_if_overtaken(run: Run, newest_listed: int) -> None:
 def _newest_first(run: Run, sequences: list[int], step: int | None) -> Iterator[Commit | CorruptError]:
     """The current branch, or the commits of `step`, and the damaged ones. Raises if `step` was never saved."""
     abandoned: set[int] = set()
+    # By attempt, since a rollback gives a checkpoint a second commit.
+    on_this_branch: set[str] = set()
+    on_other_branches: dict[str, Commit] = {}
     steps = set()
     met_damage = False
     for sequence, commit in _read_backwards(run, sequences):
-        if sequence in abandoned:
+        if sequence in abandoned and step is None:
             continue
         if isinstance(commit, NotFoundError):
             if step is None:
@@ -186,13 +199,22 @@ def _newest_first(run: Run, sequences: list[int], step: int | None) -> Iterator[
             yield commit
             continue
         steps.add(commit.step)
-        if step is None:
+        if sequence not in abandoned:
             abandoned.update(commit.abandoned)
-        if step in (None, commit.step):
-            yield commit
+            if step in (None, commit.step):
+                on_this_branch.add(commit.attempt)
+                yield commit
+        elif step == commit.step:
+            on_other_branches.setdefault(commit.attempt, commit)
+    yield from (commit for attempt, commit in on_other_branches.items() if attempt not in on_this_branch)
     if step is not None and step not in steps and not met_damage:
-        others = f"The newest steps are {listed(sorted(steps, reverse=True))}." if steps else "It holds none."
-        raise NotFoundError(f"{run.url} has no checkpoint of step {step}. {others}")
+        raise no_such_step(run, step, steps)
+
+
+def no_such_step(run: Run, step: int, steps: Collection[int]) -> NotFoundError:
+    """The error for a step that has no checkpoint. `steps` are those that have one."""
+    others = f"The newest steps are {listed(sorted(steps, reverse=True))}." if steps else "It holds none."
+    return NotFoundError(f"{run.url} has no checkpoint of step {step}. {others}")
 
 
 def _read_backwards(

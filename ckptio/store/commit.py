@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from math import isfinite, isnan
 from typing import Any
 
 from msgspec import Struct
@@ -76,7 +75,7 @@ class PendingCommit(Struct):
             elapsed=0,
             world_size=self.world_size,
             size=self.size,
-            metrics={name: _metric(value) for name, value in self.metrics.items()},
+            metrics=records.stored_metrics(self.metrics),
             rescued=rescued,
             origin=self.origin,
             imported=self.imported,
@@ -120,6 +119,8 @@ def _commit(
         # Create-if-absent alone would miss another job's commit of that number, if it has been pruned since.
         sequences = run.sequences()
         for sequence, other in run.commits([s for s in sequences if s > head]).items():
+            if isinstance(other, Commit) and other.rollback:
+                raise _rolled_back(run, pending.attempt, other)
             if isinstance(other, Commit) and other.attempt == attempt:
                 return other
             if isinstance(other, Commit) and _supersedes(other, pending):
@@ -173,6 +174,8 @@ def blaming_concurrent_writers(
             with suppress(CheckpointError):
                 others = run.commits([sequence for sequence in run.sequences() if sequence > lineage.head])
         for sequence, other in others.items():
+            if isinstance(other, Commit) and other.rollback:
+                raise _rolled_back(run, attempt, other) from error
             if isinstance(other, Commit) and not other.rescued and _job(other) != attempt.job:
                 raise _concurrent_writer(run, attempt, sequence) from error
         raise
@@ -196,18 +199,16 @@ def _supersedes(other: Commit, pending: PendingCommit) -> bool:
     return other.rescued and saved_as(other).job == own.job and saved_as(other).number >= own.number
 
 
-def _metric(value: float) -> records.Metric:
-    """JSON has no infinity and no NaN, so those are stored as strings."""
-    if isfinite(value):
-        return value
-    if isnan(value):
-        return "nan"
-    return "inf" if value > 0 else "-inf"
-
-
 def _job(commit: Commit) -> str | None:
     attempt = names.parse_attempt(commit.attempt)
     return attempt.job if attempt else None
+
+
+def _rolled_back(run: Run, attempt: names.Attempt, rollback: Commit) -> AlreadyExistsError:
+    return AlreadyExistsError(
+        f"{run.url} was rolled back to step {rollback.step} after this job had started, so step {attempt.step} "
+        f"was not committed. Start the job again, and it resumes from step {rollback.step}."
+    )
 
 
 def _concurrent_writer(run: Run, attempt: names.Attempt, sequence: int) -> AlreadyExistsError:

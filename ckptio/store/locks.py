@@ -1,40 +1,63 @@
-"""Keep a copy into a run and a sweep of that run out of each other's way.
+"""Keep a sweep of a run out of the way of those who need a checkpoint to stay: a reader, and a copy into the run.
 
-A copy reuses the names of attempts, so a sweep could take its files for a dead job's. Each side first leaves
-its lock, a file under `jobs/`, and then looks for the other's. So at least one of them sees the other.
+Each side first leaves its lock, a file under `jobs/`, and then looks for the other's. So at least one of them sees
+the other. A sweep spares what it sees locked, and the other side waits for the sweeps that it sees.
 """
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
-from ckptio.errors import CheckpointError, CoordinationError, NotFoundError
+from ckptio.errors import CheckpointError, CoordinationError, NotFoundError, PrunedError
 from ckptio.format import names, records
 from ckptio.format.records import Commit
+from ckptio.log import log
 from ckptio.store.attempts import delete
+from ckptio.store.leases import Claim, Lease, parse_lease
 from ckptio.store.run import Run
 
 COPIES = "copies"
 """A folder beside the jobs'. A file in it lists the attempts that one checkpoint's copy writes to."""
 
-_SWEEPING = "sweeping"
+_SILENT_WAIT = 5.0
 
 
 @contextmanager
-def sweeping(run: Run, job: str) -> Iterator[None]:
-    """Hold the lock of a sweep. Take the inventory, plan and delete inside this."""
-    # A full disk has no room for the lock, and is when deleting matters most. No copy succeeds there either.
-    with suppress(CheckpointError):
-        run.mark(job, _SWEEPING)
-    try:
+def sweeping(run: Run, job: str | None = None) -> Iterator[Lease]:
+    """Hold the lock of a sweep. Take the inventory, plan and delete inside this.
+
+    A job's lock lies among its marks, and goes with them.
+    """
+    with closing(Lease(run, f"{names.JOBS}/{job}" if job else names.JOBS)) as lease:
+        # A full disk has no room for the lock, and is when deleting matters most. No other lock fits there either.
+        with suppress(CheckpointError):
+            lease.claim(Claim(is_sweep=True))
+        yield lease
+
+
+@contextmanager
+def holding(run: Run, *commits: Commit) -> Iterator[None]:
+    """Keep checkpoints from being deleted. Raises `PrunedError` if it is too late for that."""
+    with ExitStack() as leases:
+        for commit in commits:
+            leases.enter_context(closing(Lease(run, names.JOBS))).claim(Claim(attempt=commit.attempt))
+            if not outlasts_sweeps(run, commit):
+                raise PrunedError(f"Step {commit.step} of {run.url} has just been deleted.")
         yield
-    finally:
-        delete(run, [f"{names.JOBS}/{job}/{_SWEEPING}"])
+
+
+def outlasts_sweeps(run: Run, commit: Commit) -> bool:
+    """For a checkpoint that has just been claimed: whether it stays, or a sweep that missed the claim took it."""
+    sequences = run.sequences()
+    if commit.sequence in sequences[:-1]:  # No sweep takes the newest.
+        _await_sweeps(run)
+        sequences = run.sequences()
+    return commit.sequence in sequences
 
 
 @contextmanager
 def copying(run: Run, commit: Commit) -> Iterator[None]:
-    """Lock the attempts of a checkpoint for a copy. Look at their files, write them and commit inside this.
+    """Lock the attempts of a checkpoint for a copy, which reuses their names. Write and commit inside this.
 
     After a failure the lock stays, and so do the files, for the copy that continues this one.
     """
@@ -47,18 +70,37 @@ def copying(run: Run, commit: Commit) -> Iterator[None]:
 
 
 def _await_sweeps(run: Run) -> None:
-    """Wait for the sweeps that are under way. They may not have seen the copy's lock; any later one will."""
+    """Wait for the sweeps that are under way. They may not have seen the caller's lock; any later one will."""
     started = time.monotonic()
-    jobs = [item.name for item in run.items(names.JOBS) if item.is_folder]
-    while jobs := [job for job in jobs if _SWEEPING in run.marks(job)]:
+    has_told = False
+    sweeps = _sweeps(run)
+    while sweeps:
         waited = time.monotonic() - started
-        if waited > min(run.timeout, 60):
-            lock = run.where(f"{names.JOBS}/{jobs[0]}/{_SWEEPING}")
+        if waited > run.timeout:
+            lock = run.where(next(iter(sweeps.values())))
             raise CoordinationError(
-                f"Something is deleting old checkpoints from {run.url}. Try again when it has finished or, if "
-                f"it was killed, delete {lock}."
+                f"Something is deleting old checkpoints from {run.url}. Try again when it has finished. Its lock "
+                f"is {lock}."
             )
+        if waited > _SILENT_WAIT and not has_told:
+            has_told = True
+            log.info("Waiting for a deletion from %s to end. If it was killed, this takes a minute.", run.url)
         time.sleep(min(0.01 + waited / 10, 1))
+        sweeps = {owner: path for owner, path in _sweeps(run).items() if owner in sweeps}
+
+
+def _sweeps(run: Run) -> dict[str, str]:
+    """The path of each living sweep's lock, by its owner."""
+    now = time.time()
+    top = run.items(names.JOBS)
+    jobs = [f"{names.JOBS}/{item.name}" for item in top if item.is_folder]
+    listings = {names.JOBS: top, **run.list_each(jobs, f"Listing {run.where(names.JOBS)}")}
+    leases = (parse_lease(folder, item.name, now) for folder, items in listings.items() for item in items)
+    return {
+        lease.owner: lease.path
+        for lease in leases
+        if lease and lease.claim.is_sweep and not lease.has_run_out
+    }
 
 
 def locked_attempts(run: Run) -> dict[str, str]:

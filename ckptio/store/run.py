@@ -146,6 +146,9 @@ class Run:
         """Leave a mark: a file under `jobs/` whose name tells other nodes and other jobs something about a job."""
         self.create(f"{names.JOBS}/{job}/{name}", b"\n")
 
+    def marked_jobs(self) -> list[str]:
+        return [item.name for item in self.items(names.JOBS) if item.is_folder]
+
     def marks(self, job: str) -> list[str]:
         return [item.name for item in self.items(f"{names.JOBS}/{job}")]
 

@@ -131,6 +131,8 @@ def lineage_of(summary: PartSummary, commits: Commits) -> Lineage | None:
             continue
         if not isinstance(commit, Commit):
             abandoned.add(sequence)
+        elif commit.rollback:
+            return None
         elif saved_as(commit).job == job:
             if saved_as(commit).number >= number:
                 return None

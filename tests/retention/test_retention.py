@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import threading
+import time
 from collections import Counter
 from functools import partial
 from itertools import count
@@ -307,8 +308,10 @@ def test_a_copy_does_not_start_during_a_sweep(folder, monkeypatch):
     train(folder, 1)
     # Only the wait's clock runs fast. A short timeout would also be the deadline for each fsync.
     run, clock = Run(folder, timeout=30), count(step=10)
-    monkeypatch.setattr(locks, "time", SimpleNamespace(monotonic=clock.__next__, sleep=lambda _: None))
-    refused = pytest.raises(ckptio.CoordinationError, match=f"jobs/{OTHER}/sweeping")
+    monkeypatch.setattr(
+        locks, "time", SimpleNamespace(monotonic=clock.__next__, time=time.time, sleep=lambda _: None)
+    )
+    refused = pytest.raises(ckptio.CoordinationError, match=f"jobs/{OTHER}/sweep")
     with sweeping(run, OTHER), refused, copying(run, run.commit(1)):
         pass
     assert next(clock) == 50, "it gives up at the first look after the timeout"
