@@ -61,7 +61,7 @@ def rollback(
         say("If a job is still running, start it again. It stops at its next save.")
 
 
-def pin(target: Target, steps: ChosenSteps) -> None:
+def pin(target: Target, steps: ChosenSteps, as_json: Json = False) -> None:
     """Keep a checkpoint whatever the retention rules say, until it is unpinned.
 
     It is safe beside a running job: once this has succeeded, neither the job nor `gc` deletes it.
@@ -73,12 +73,16 @@ def pin(target: Target, steps: ChosenSteps) -> None:
     inventory_of(run)  # Raises for a mistyped URL.
     commits = [find(run, step) for step in dict.fromkeys(steps)]
     with holding(run, *commits):  # So all are pinned, or none.
-        for commit in commits:
-            is_news = amend(run, commit, Note(pinned=True))
-            say(f"Pinned step {commit.step}." if is_news else f"Step {commit.step} was pinned already.")
+        changed = [commit.step for commit in commits if amend(run, commit, Note(pinned=True))]
+    if as_json:
+        print_json({"url": run.url, "pinned": changed})
+        return
+    for commit in commits:
+        step = commit.step
+        say(f"Pinned step {step}." if step in changed else f"Step {step} was pinned already.")
 
 
-def unpin(target: Target, steps: ChosenSteps) -> None:
+def unpin(target: Target, steps: ChosenSteps, as_json: Json = False) -> None:
     """Take a pin back. The retention rules then apply again, from the next save or `gc` on.
 
     Examples:
@@ -86,11 +90,14 @@ def unpin(target: Target, steps: ChosenSteps) -> None:
     """
     run = open_run(target)
     inventory = inventory_of(run)
-    for step, commits in _by_step(run, inventory, steps).items():
-        pinned = [commit for commit in commits if inventory.note_on(commit).pinned]
-        for commit in pinned:
-            amend(run, commit, Note(pinned=False))
-        say(f"Unpinned step {step}." if pinned else f"Step {step} was not pinned.")
+    by_step = _by_step(run, inventory, steps)
+    pinned = [commit for commits in by_step.values() for commit in commits if inventory.note_on(commit).pinned]
+    changed = [commit.step for commit in pinned if amend(run, commit, Note(pinned=False))]
+    if as_json:
+        print_json({"url": run.url, "unpinned": changed})
+        return
+    for step in by_step:
+        say(f"Unpinned step {step}." if step in changed else f"Step {step} was not pinned.")
 
 
 def rm(
@@ -100,6 +107,7 @@ def rm(
         bool, typer.Option("--abandoned", help="Only abandoned checkpoints. With no step, all of them.")
     ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask on a terminal.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Delete checkpoints by their steps.
 
@@ -119,17 +127,19 @@ def rm(
         commits = [each for some in by_step.values() for each in _to_delete(run, inventory, some, abandoned)]
     else:
         commits = list(filter(inventory.is_abandoned, inventory.commits.values()))
-    if not commits:
-        say(f"{run.url} has no abandoned checkpoints.")
-        return
-
     refuse_needed(run, inventory, commits)
-    summary = f"{counted(len(commits), 'checkpoint')} of {run.url}: step {listed(c.step for c in commits)}"
-    if not yes and sys.stdin.isatty() and not ask(f"Delete {summary}?"):
-        raise CheckpointError("Nothing was deleted.")
-    with working("Deleting"):
-        remove(run, commits)
-    say(f"Deleted {summary}.")
+
+    deleted = [commit.step for commit in commits]
+    summary = f"{counted(len(commits), 'checkpoint')} of {run.url}: step {listed(deleted)}"
+    if commits:
+        if not yes and sys.stdin.isatty() and not ask(f"Delete {summary}?"):
+            raise CheckpointError("Nothing was deleted.")
+        with working("Deleting"):
+            remove(run, commits)
+    if as_json:
+        print_json({"url": run.url, "deleted": deleted})
+    else:
+        say(f"Deleted {summary}." if commits else f"{run.url} has no abandoned checkpoints.")
 
 
 def _by_step(run: Run, inventory: Inventory, steps: Sequence[int]) -> dict[int, list[Commit]]:

@@ -23,7 +23,7 @@ def pinned(url):
 def test_a_pin_outlasts_every_rule_until_it_is_taken_back(cli, url):
     with job(url, keep_last=1) as checkpointer:
         save(checkpointer, 1)
-        cli("pin", url, "--step", 1)
+        assert cli("pin", url, "--step", 1, "--json").json["pinned"] == [1]
         save(checkpointer, 2)
         ckptio.annotate(url, 2, pin=True)
         save(checkpointer, 3, 4)
@@ -33,7 +33,7 @@ def test_a_pin_outlasts_every_rule_until_it_is_taken_back(cli, url):
     assert cli("gc", url, "--keep-last", 1, "--dry-run").out.count("it is pinned") == 2
     assert cli("ls", url).out.count("pinned") == 2
 
-    cli("unpin", url, "--step", 1)
+    assert cli("unpin", url, "--step", 1, "--json").json["unpinned"] == [1]
     assert "not pinned" in cli("unpin", url, "--step", 1).out
     ckptio.annotate(url, 2, pin=False)
     train(url, 5, keep_last=1)
@@ -224,7 +224,7 @@ def test_rm_does_not_guess_between_two_branches(cli, folder):
     assert "not abandoned" in cli("rm", folder, "--step", 1, "--abandoned", code=3).err
     cli("rm", folder, "--step", 2, "--abandoned")
     assert steps(folder) == [3, 4, 1, 2, 3]
-    cli("rm", folder, "--abandoned")
+    assert cli("rm", folder, "--abandoned", "--json").json["deleted"] == [3, 4]
     cli("rm", folder, "--step", 1)
     assert steps(folder) == [2, 3] and train(folder) == 3
     assert len(list(folder.glob("commits/*"))) == 2
