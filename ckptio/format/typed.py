@@ -29,6 +29,7 @@ _NOT_ATTRIBUTES = (dict, list, tuple, set, frozenset, str, bytes, int, float, Ba
 
 _KINDS: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 """Weak, since a class that was made at run time may hold on to a whole model."""
+_DECLARED: WeakKeyDictionary[type, tuple[str, ...]] = WeakKeyDictionary()
 
 
 def kind_of(cls: type) -> str:
@@ -40,6 +41,8 @@ def kind_of(cls: type) -> str:
 
 
 def _find_kind(cls: type) -> str:
+    if str(cls.__module__).startswith("ckptio."):
+        return ""  # Such as `Sharded`, which stands for a tensor.
     if issubclass(cls, Enum):
         return ENUM
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
@@ -69,9 +72,16 @@ class MutableTyped(ABC):  # noqa: B024
 
 def declared_fields(cls: Any) -> tuple[str, ...]:
     """The names of the fields of a dataclass or a named tuple. Other classes declare none."""
+    names = _DECLARED.get(cls)
+    if names is None:
+        names = _DECLARED[cls] = _find_fields(cls)
+    return names
+
+
+def _find_fields(cls: Any) -> tuple[str, ...]:
     kind = kind_of(cls)
     if kind == DATACLASS:
-        return tuple([field.name for field in fields(cls)])
+        return tuple(field.name for field in fields(cls))
     return tuple(cls._fields) if kind == NAMED_TUPLE else ()
 
 
