@@ -92,8 +92,10 @@ def test_import_and_export_runs_from_top_to_bottom(tmp_path, monkeypatch, s3_url
     published, model, ema = GPT2LMHeadModel(config), GPT2LMHeadModel(config), nn.Linear(2, 2)
     published.save_pretrained("models/gpt2")
     model.classifier = nn.Linear(4, 2)
-    starting, configuring = blocks(page, "python")
-    importing, exporting = (commands(text.replace("s3://bucket", bucket)) for text in blocks(page, "sh"))
+    starting, configuring, from_python = blocks(page, "python")
+    importing, exporting, averaging = (
+        commands(text.replace("s3://bucket", bucket)) for text in blocks(page, "sh")
+    )
 
     Path("run.yaml").write_text(blocks(page, "yaml")[0])
     with ckptio.Checkpointer.from_yaml("run.yaml", {"model": model, "ema": ema}, background=False) as ckpt:
@@ -115,6 +117,16 @@ def test_import_and_export_runs_from_top_to_bottom(tmp_path, monkeypatch, s3_url
     assert torch.equal(AutoModelForCausalLM.from_pretrained("my-model").lm_head.weight, model.lm_head.weight)
     assert torch.equal(ckptio.load(f"{bucket}/ema.safetensors")["weight"], ema.weight)
     assert torch.equal(torch.load("everything.pt")["ema"]["weight"], ema.weight)
+
+    Path("runs/first").rename("runs/earlier")
+    with ckptio.Checkpointer("runs/first", {"model": ema}, background=False) as ckpt:
+        for step in (1, 2, 3):
+            ckpt.save(step)
+        exec(from_python, {"ckpt": ckpt, "ckptio": ckptio})
+    for arguments in averaging:
+        assert main(arguments) == 0, arguments
+    for exported in ("small", "averaged.safetensors", "final"):
+        assert torch.equal(ckptio.load(exported)["weight"], ema.weight.bfloat16())
 
 
 @pytest.mark.parametrize("name", ["configuration", "api", "background", "troubleshooting"])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ckptio.format.typed import contents_of, kind_of
 from ckptio.format.values import members, with_members
 from ckptio.state.misfits import can_grow
 from ckptio.state.value_planner import PlannedValue, ValuePlanner
@@ -122,11 +123,12 @@ def _is_sequence(tree: Any) -> bool:
 
 
 def _parts_of(live: _LivePart, name: str) -> dict[str, _LivePart]:
-    """The items of a live dict or list, by name."""
-    if isinstance(live.value, list | tuple) and _is_sequence(live.tree):
-        items = enumerate(zip(live.value, live.tree[1:], strict=True))
+    """The items of a live dict or list, or the fields of a typed value, by name."""
+    value = contents_of(live.value) if kind_of(type(live.value)) else live.value
+    if isinstance(value, list | tuple) and _is_sequence(live.tree):
+        items = enumerate(zip(value, live.tree[1:], strict=True))
         return {f"{name}/{index}": _LivePart(index, item, tree) for index, (item, tree) in items}
-    if isinstance(live.value, Mapping) and (trees := members(live.tree, name)):
-        pairs = zip(live.value.values(), trees, strict=True)
+    if isinstance(value, Mapping) and (trees := members(live.tree, name)):
+        pairs = zip(value.values(), trees, strict=True)
         return {child: _LivePart(key, item, tree) for item, (child, key, tree) in pairs}
     return {}

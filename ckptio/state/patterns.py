@@ -57,9 +57,9 @@ class NamePatterns:
         return {name for name in names if name in self} if self else set()
 
     def may_match_within(self, entry: str) -> bool:
-        """False if no name under an entry can match."""
+        """False if no pattern can match a name under an entry."""
         prefixes = (f"{entry}/", f"{unquote(entry)}/")
-        return any(name.startswith(prefixes) for name in self.matched) or any(
+        return any(
             each.start.startswith(prefix) or prefix.startswith(each.start)
             for each in self._patterns
             for prefix in prefixes

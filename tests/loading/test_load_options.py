@@ -219,3 +219,32 @@ def test_the_page_on_fine_tuning_runs_from_top_to_bottom(tmp_path, monkeypatch):
     assert_same(
         ckptio.load("runs/tuned")["student"]["backbone.embed.weight"][:100], names["base"].embed.weight
     )
+
+
+def test_gradients_in_mid_accumulation_stay_with_the_weights_that_gave_them(tmp_path):
+    old = trained()
+    source = tmp_path / "old"
+    with ckptio.Checkpointer(source, old, background=False) as ckpt:
+        old["model"](torch.arange(5)).sum().backward()
+        ckpt.save(2)
+    for options, words in [({"step": 2}, 5), ({"grow": "model/*"}, 8)]:
+        model = Tagger(2, words=words)
+        state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+        with ckptio.Checkpointer(
+            tmp_path / "run", state, load_path=source, load_options=options, background=False
+        ) as ckpt:
+            ckpt.resume()
+        assert (model.up.weight.grad is None) == ("grow" in options)
+
+
+def test_a_new_group_with_its_own_rate_is_no_edit(parent, tmp_path):
+    model = Tagger(3, classes=2)
+    body = [each for name, each in model.named_parameters() if not name.startswith("head")]
+    optimizer = torch.optim.AdamW([{"params": model.head.parameters(), "lr": 1.0}, {"params": body}], 0.1)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    options = {"load_path": parent, "load_options": {"skip": "model/head.*"}, "background": False}
+    with ckptio.Checkpointer(tmp_path / "run", state, **options) as ckpt:
+        assert ckpt.resume() == scheduler.last_epoch == 6
+    assert scheduler.base_lrs == [1.0, 0.1]
+    assert optimizer.param_groups[0]["lr"] == 1.0 and optimizer.param_groups[1]["lr"] < 0.09

@@ -157,3 +157,23 @@ def test_masters_do_not_undo_a_skip(tmp_path):
 
     with pytest.raises(ckptio.StateMismatchError, match="its own copies of the weights"):
         ckptio.load(save(tmp_path, build()), build(), skip=["model/head.*"])
+
+
+class Boxed(optim.AdamW):
+    def state_dict(self):
+        return {"inner": super().state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["inner"])
+
+
+@pytest.mark.parametrize("make", [Boxed, optim.LBFGS])
+def test_state_that_is_not_kept_by_parameter_cannot_follow(tmp_path, make):
+    def build(model):
+        return {"model": model, "optimizer": make(model.parameters())}
+
+    url = save(tmp_path, build(Tagger(1)))
+    for model, change in [(Tagger(2), {"skip": "model/head.*"}), (Tagger(2, words=8), {"grow": "model/*"})]:
+        with pytest.raises(ckptio.StateMismatchError) as caught:
+            ckptio.load(url, build(model), **change)
+        assert suggested(caught.value) == {"skip": ["optimizer"]}

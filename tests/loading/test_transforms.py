@@ -1,5 +1,8 @@
 """`load` with `skip`, `rename` and `grow`, in one process."""
 
+from argparse import Namespace
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
@@ -217,6 +220,24 @@ def test_plain_data_is_skipped_in_part(tmp_path):
     ckptio.load(save(tmp_path, {"data": old}), {"data": live}, skip=skip)
     assert live.pop("array") is array and not array.any()
     assert_same(live, {"lr": 1, "new": 0, "list": [1, torch.zeros(2)], "w[0]": 0, "w0": 5, "a/b": 0})
+
+
+@dataclass
+class Progress:
+    epoch: int
+    counts: torch.Tensor
+    best: float
+
+
+def test_fields_are_skipped_and_grown(tmp_path):
+    url = save(
+        tmp_path, {"progress": Progress(3, torch.ones(2), 0.5), "args": Namespace(lr=1, gone=2, size=3)}
+    )
+    progress, args = Progress(0, torch.zeros(3), 9.0), Namespace(lr=0, size=0)
+    skip = ["progress/best", "args/lr", "args/gone"]
+    ckptio.load(url, {"progress": progress, "args": args}, skip=skip, grow=["progress/counts"])
+    assert (progress.epoch, progress.counts.tolist(), progress.best) == (3, [1, 1, 0], 9.0)
+    assert args == Namespace(lr=0, size=3)
 
 
 def test_a_name_with_glob_characters_stands_for_itself(tmp_path):

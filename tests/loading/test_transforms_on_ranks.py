@@ -185,3 +185,23 @@ def test_replicas_pass_a_grown_corner_on(tmp_path):
     assert sum(count for count, _ in results) < 4.2 * MIB
     for _, weight in results:
         assert_same(weight, nn.functional.pad(model.embed.weight, (0, 6, 0, 6)))
+
+
+def ddp_job(url, until, is_student, **options):
+    model = wrapped(larger() if is_student else Student(1), "ddp")
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    with ckptio.Checkpointer(url, state, background=False, **options) as ckpt:
+        train(*state.values(), until - ckpt.resume())
+        ckpt.save(until)
+
+
+def branch_under_ddp(folder):
+    ddp_job(folder / "parent", 3, False)
+    changes = {"skip": "*.head.*", "grow": "*.embed.*"}
+    for url, until in [("straight", 7), ("stopped", 5), ("stopped", 7)]:
+        ddp_job(folder / url, until, True, load_path=folder / "parent", load_options=changes)
+
+
+def test_a_ddp_run_branches_into_a_changed_model(tmp_path):
+    run(2, branch_under_ddp, tmp_path)
+    assert_same(ckptio.load(tmp_path / "stopped"), ckptio.load(tmp_path / "straight"))

@@ -78,14 +78,13 @@ class FollowedParameters:
         of_live = {self._saved_key(named) for named in self._live if named.key not in self.keys}
         return of_live | {key for name in skipped for key in _keys_for(self._saved_names.get(name, name))}
 
-    def shape_before_growth(self, named: ParameterName) -> Shape | None:
-        """The saved shape of a parameter that this load grows."""
-        context = self._context
-        own_name = self._own_names.get(named.key)
-        if own_name not in context.grow or own_name not in context.checkpoint.tensors:
-            return None
-        shape = context.checkpoint.copies(own_name)[0].shape
-        return shape if can_grow(shape, named.shape) else None
+
+def shape_before_growth(context: LoadContext, name: str, shape: Shape) -> Shape | None:
+    """The saved shape of the parameter `name`, if this load grows it to `shape`."""
+    if name not in context.grow or name not in context.checkpoint.tensors:
+        return None
+    saved = context.checkpoint.copies(name)[0].shape
+    return saved if can_grow(saved, shape) else None
 
 
 def _keys_for(name: str) -> list[str]:

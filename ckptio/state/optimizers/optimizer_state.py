@@ -22,7 +22,7 @@ from ckptio.state.modules.module_state import ParameterName, is_replicated, shap
 from ckptio.state.optimizers import moments
 from ckptio.state.optimizers.custom_code import has_torchs_layout, is_converted, is_torchs, loads_itself
 from ckptio.state.optimizers.deferral import offer_for_later
-from ckptio.state.optimizers.following import FollowedParameters
+from ckptio.state.optimizers.following import FollowedParameters, shape_before_growth
 from ckptio.state.optimizers.groups import (
     match_groups,
     plan_settings,
@@ -199,6 +199,7 @@ class OptimizerState:
         trees = context.own_trees(self.name)
         self._refuse_stale_masters(context, trees)
         if all(type(tree) is dict and OWN_LAYOUT in tree for tree in trees):
+            self._refuse_changes_to_own_layout(context)
             self._plan_masters(context, trees)
             return objects.plan_part(context, self.name, OWN_LAYOUT, self._optimizer)
         try:
@@ -231,6 +232,22 @@ class OptimizerState:
             )
             context.misfits.unfit.add(self.name)
 
+    def _refuse_changes_to_own_layout(self, context: LoadContext) -> None:
+        """Nothing tells which part of such a state dict belongs to which parameter."""
+        if not (context.skip or context.grow):
+            return
+        for named in (
+            named for parameter in self._parameters for named in self._known.get(id(parameter), ())
+        ):
+            name = stored_name(named)
+            is_skipped = name in context.skip and (named.entry or name) not in context.skip
+            if is_skipped or shape_before_growth(context, name, named.shape):
+                context.problems.append(
+                    f"{self.name!r} lays its state out in a way of its own, which cannot follow the change of {name!r}"
+                )
+                context.misfits.unfit.add(self.name)
+                return
+
     def _plan_masters(self, context: LoadContext, trees: list[dict[str, Any]]) -> None:
         stored = {key for tree in trees for key in tree.get(MASTERS, ())}
         for key in stored & self.unlisted.keys():
@@ -246,9 +263,10 @@ class OptimizerState:
             )
 
     def _plan_by_name(self, context: LoadContext) -> Callable[[], None]:
-        self._weights = {key: SavedWeight(name) for key, name in self.own_names().items()}
         if context.is_transformed:
             self._follow_parameters(context)
+        else:
+            self._weights = {key: SavedWeight(name) for key, name in self.own_names().items()}
         variants = self._own_variant(context) or context.variants(self.name)
         trees = [tree for _, tree in variants]
         if trees[0]["type"] != family(self._optimizer):
@@ -285,13 +303,14 @@ class OptimizerState:
         groups = [group for _, tree in context.variants(self.name) for group in stored_groups(tree)]
         saved_keys = {key for group in groups for key in stored_parameters(group)}
         live = [named for parts in self._names.values() for named in parts]
-        followed = FollowedParameters(context, self.name, live, self.own_names(), saved_keys)
+        own_names = self.own_names()
+        followed = FollowedParameters(context, self.name, live, own_names, saved_keys)
         keys = followed.keys
         self._dropped = followed.dropped
         self._weights = {
-            keys[named.key]: SavedWeight(self._weights[named.key].name, followed.shape_before_growth(named))
+            keys[named.key]: SavedWeight(name, shape_before_growth(context, name, named.shape))
             for named in live
-            if named.key in keys and named.key in self._weights
+            if named.key in keys and (name := own_names.get(named.key))
         }
         self._names = {
             identity: [named._replace(key=keys[named.key]) for named in parts if named.key in keys]
