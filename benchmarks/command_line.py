@@ -16,6 +16,7 @@ from benchmarks.measure import evict, scratch
 from harness.files import files
 
 CHECKPOINTS = 1000
+FOLLOWED = 100
 # A child's peak memory starts at its parent's, so this process stays small: it never imports torch.
 MAKE = "import sys; from benchmarks import command_line as c; getattr(c, sys.argv[1])(*sys.argv[2:])"
 
@@ -118,6 +119,21 @@ def listings(folder, rounds):
             target=2,
         )
         assert f"{CHECKPOINTS:,} checkpoints".encode() in text
+        steering(f"s3://{bucket}/run", f"{CHECKPOINTS:,} in {server.kind}", rounds)
+    steering(many, f"{CHECKPOINTS:,} on disk", rounds)
+
+
+def steering(run, where, rounds):
+    """Time what changes a run of many checkpoints from outside."""
+    import ckptio
+
+    pin, unpin = ([word, run, "--step", 100] for word in ("pin", "unpin"))
+    report(f"pin, {where}", pin, rounds, prepare=lambda: once(unpin))
+    started = time.perf_counter()
+    for info in ckptio.follow(run, after=(CHECKPOINTS - FOLLOWED) * 100, idle=0):
+        ckptio.annotate(run, info.step, metrics={"score": info.step})
+    print(f"{'follow and annotate one, ' + where:44}{(time.perf_counter() - started) / FOLLOWED:7.3f} s")
+    report(f"rollback, {where}", ["rollback", run, "--step", (CHECKPOINTS - 10) * 100], rounds)
 
 
 def transfers(folder, rounds, megabytes):

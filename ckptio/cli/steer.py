@@ -91,7 +91,9 @@ def unpin(target: Target, steps: ChosenSteps, as_json: Json = False) -> None:
     run = open_run(target)
     inventory = inventory_of(run)
     by_step = _by_step(run, inventory, steps)
-    pinned = [commit for commits in by_step.values() for commit in commits if inventory.note_on(commit).pinned]
+    pinned = [
+        commit for commits in by_step.values() for commit in commits if inventory.note_on(commit).pinned
+    ]
     changed = [commit.step for commit in pinned if amend(run, commit, Note(pinned=False))]
     if as_json:
         print_json({"url": run.url, "unpinned": changed})

@@ -1,5 +1,6 @@
 """`follow`, for a job that looks at each checkpoint of another."""
 
+import atexit
 import os
 import time
 from collections.abc import Generator, Mapping
@@ -98,9 +99,11 @@ class _Follower:
         self._claim: Claim | None = None
         self._may_write = True
         _followers.append(self)
+        atexit.register(self._lease.close)  # A script may end in the middle of its loop.
 
     def close(self) -> None:
         _followers.remove(self)
+        atexit.unregister(self._lease.close)
         self._lease.close()
 
     def take_next(self, patience: float) -> Commit | None:

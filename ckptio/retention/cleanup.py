@@ -73,7 +73,6 @@ def carry_out(run: Run, cleanup: Cleanup, lease: Lease) -> Cleanup:
     if (cleanup.sweeps or cleanup.notes) and cleanup.kept:
         # Or a power loss could bring back a commit without its files, also one that a killed prune deleted.
         within(run.timeout, f"Syncing {run.where(names.COMMITS)}", lambda: run.backend.sync([names.COMMITS]))
-    attempts.delete(run, [note.path for note in cleanup.notes])
     done = replace(cleanup, sweeps=[], spared=dict(cleanup.spared))
     failure = cleanup.failure
     for sweep in cleanup.sweeps:
@@ -86,6 +85,7 @@ def carry_out(run: Run, cleanup: Cleanup, lease: Lease) -> Cleanup:
                 done.sweeps.append(sweep)
         except StorageError as error:  # One folder that cannot go must not keep the others for ever.
             failure = failure or error
+    attempts.delete(run, [note.path for note in cleanup.notes])  # Last, since they may be another user's.
     if failure:
         raise failure
     return done

@@ -132,10 +132,15 @@ def newest_commit(run: Run) -> Commit | None:
     return next((commit for commit in commits if isinstance(commit, Commit)), None)
 
 
+def branch(run: Run, sequences: list[int]) -> Iterator[Commit | CorruptError]:
+    """The commits of the current branch, newest first, and the damaged ones met on the way."""
+    return _newest_first(run, sequences, step=None)
+
+
 def has_only_diverged(run: Run, sequences: list[int]) -> bool:
     """Whether a resume would find checkpoints, and none from before training diverged."""
-    branch = _newest_first(run, sequences, step=None)
-    return bool(sequences) and all(isinstance(commit, Commit) and commit.diverged for commit in branch)
+    commits = branch(run, sequences)
+    return bool(sequences) and all(isinstance(commit, Commit) and commit.diverged for commit in commits)
 
 
 def candidates(run: Run, sequences: list[int], step: int | None = None) -> Iterator[Commit | CorruptError]:

@@ -4,7 +4,6 @@ A lease is an empty file whose name says what is claimed, and until when. A thre
 So one listing shows all claims, and those of a process that was killed run out by themselves.
 """
 
-import atexit
 import os
 import re
 import threading
@@ -85,7 +84,6 @@ class Lease:
         self._has_lapsed = False
         self._is_closed = threading.Event()
         self._thread = start_thread("ckptio-lease", self._renew_until_closed)
-        atexit.register(self.close)
 
     def claim(self, claim: Claim) -> None:
         """Make a claim in place of the last one."""
@@ -105,7 +103,6 @@ class Lease:
         if self._is_closed.is_set() or os.getpid() != self._pid:  # A forked child must leave it alone.
             return
         self._is_closed.set()
-        atexit.unregister(self.close)
         self._thread.join(DURATION)
 
     def _renew_until_closed(self) -> None:
@@ -115,7 +112,7 @@ class Lease:
                     self._write()
                     # A listing is no snapshot: it could miss both a file that comes and one that goes.
                     self._delete_all_but(2)
-        # No new thread can start in an exit handler, so this one deletes, and `close` has the deadline.
+        # An exit handler may start no thread for a deadline. So this one deletes, and `close` has the deadline.
         with self._lock, suppress(CheckpointError):
             self._run.backend.delete(self._paths)
 

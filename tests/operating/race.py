@@ -1,5 +1,6 @@
 """A trainer with `keep_last: 1`, an evaluator and `gc`, each meant for a process of its own."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import ckptio
@@ -16,10 +17,10 @@ def score_of(step):
     return step * 37 % 211
 
 
-def trainer(url, saves, keep_best):
+def trainer(url, saves, keep_best, **options):
     eventually(lambda: any(item.name.startswith("reader.") for item in Run(url).items("jobs")))
     state = state_at(0)
-    with ckptio.Checkpointer(url, state, save_interval=1, keep_last=1, keep_best=keep_best) as checkpointer:
+    with ckptio.Checkpointer(url, state, keep_last=1, keep_best=keep_best, **options) as checkpointer:
         for step in range(checkpointer.resume() + 1, saves + 1):
             state.update(state_at(step))
             checkpointer.save(step)
@@ -57,6 +58,14 @@ def collector(url, saves, keep_best):
             with suppress(ckptio.NotFoundError):
                 ckptio.annotate(url, unpinned[0], pin=True)
                 pinned.append(unpinned[0])
+
+
+def evaluate_and_collect(url, saves, keep_best):
+    """Both in one process. Gives what `evaluator` does, with the pins of both."""
+    with ThreadPoolExecutor() as pool:
+        collecting = pool.submit(collector, url, saves, keep_best)
+        loaded, pinned = evaluator(url, saves)
+        return loaded, pinned + collecting.result()
 
 
 def assert_nothing_was_lost(url, saves, keep_best, loaded, pinned):

@@ -334,7 +334,7 @@ def test_gc_killed_after_each_deletion_is_finished_by_the_next(folder, tmp_path,
         left = iter(range(allowed))
 
         def dying(remove, path, left=left):
-            if not path.endswith(".tmp") and next(left, None) is None:
+            if not path.endswith(".tmp") and "/jobs/" not in path and next(left, None) is None:
                 raise Killed
             remove(path)
 

@@ -6,7 +6,7 @@ from itertools import dropwhile, islice
 from ckptio.errors import CorruptError, NotFoundError, listed
 from ckptio.format.records import Commit
 from ckptio.log import log
-from ckptio.store.catalog import candidates, find
+from ckptio.store.catalog import branch, find
 from ckptio.store.run import Run
 
 
@@ -37,11 +37,11 @@ def _usable_commits(run: Run) -> Iterator[Commit]:
     sequences = run.sequences()
     folders = {item.name for item in run.items()}
     later_step = None
-    for candidate in candidates(run, sequences):
+    for candidate in branch(run, sequences):
         if isinstance(candidate, CorruptError):
             log.warning("%s", candidate)
         elif candidate.diverged:
-            return  # These come last.
+            continue
         elif candidate.attempt in folders and (later_step is None or candidate.step < later_step):
             later_step = candidate.step
             yield candidate

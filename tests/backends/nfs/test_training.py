@@ -5,6 +5,7 @@ import pytest
 from backends.nfs.rig import together
 from ckptio import CheckpointError
 from tests.backends.nfs import training
+from tests.operating import race
 
 pytestmark = pytest.mark.nfs
 
@@ -38,3 +39,12 @@ def test_a_folder_on_each_node_s_own_disk_is_found_out_at_the_start(nodes):
         together(nodes, training.restarts, "/run/tmp/own", 1, {"timeout": SOONER_THAN_A_CACHE})
     for paths in together(nodes, training.files, "/run/tmp/own"):
         assert not [path for path in paths if path.startswith("step")]
+
+
+@pytest.mark.parametrize("keep_best", [None, race.BEST], ids=["last", "best"])
+def test_an_evaluator_and_gc_on_another_client_race_a_trainer(clients, folder, keep_best):
+    saves = 20
+    clients[0].begin(training.train_alone, folder, saves, keep_best)
+    loaded, pinned = clients[1].call(race.evaluate_and_collect, folder, saves, keep_best)
+    clients[0].finish()
+    clients[0].call(race.assert_nothing_was_lost, folder, saves, keep_best, loaded, pinned)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import ckptio
+from tests.operating import race
 
 
 def join(addresses):
@@ -40,3 +41,11 @@ def files(folder):
     return sorted(
         os.path.relpath(f"{top}/{name}", folder) for top, _, names in os.walk(folder) for name in names
     )
+
+
+def train_alone(folder, saves, keep_best):
+    """The other client may be in this one's process group, and takes no part."""
+    alone = (
+        dist.new_group([dist.get_rank()], use_local_synchronization=True) if dist.is_initialized() else None
+    )
+    race.trainer(folder, saves, keep_best, process_group=alone, background=False)
