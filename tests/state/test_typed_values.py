@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import ckptio
 from ckptio.cli import main
@@ -312,3 +313,14 @@ def test_values_may_differ_by_rank(tmp_path):
     assert (plain["phase"], plain["best"]["loss"]) == ({0: "WARM", 1: "TRAIN"}, 1.0)
     with pytest.raises(ckptio.StateMismatchError, match="'progress/step' differed between the ranks"):
         ckptio.load(tmp_path, {"progress": Progress()})
+
+
+def _sharded_field(url):
+    mesh = init_device_mesh("cpu", (2,))
+    saved, live = (Progress(average=distribute_tensor(rows, mesh, [Shard(0)])) for rows in torch.eye(2))
+    assert restored(url, saved, live) is live
+    return live.average.full_tensor().tolist()
+
+
+def test_a_sharded_field_is_filled_in_place(tmp_path):
+    assert ranks.run(2, _sharded_field, tmp_path) == [[1, 0]] * 2
