@@ -403,5 +403,11 @@ def options_for_job(config: Config) -> JobOptions:
         outage_limit=config.outage_limit,
         late_copy=config.late_copy,
         storage_options=config.storage_options,
-        metadata=without_credentials(config.metadata, config.url, config.load_path, config.storage_options),
+        metadata=without_credentials(
+            config.metadata,
+            config.url,
+            config.load_path,
+            config.storage_options,
+            config.load_options.storage_options,
+        ),
     )

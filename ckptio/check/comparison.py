@@ -101,6 +101,12 @@ class TraceComparison:
             and restart.last_variables.get(name) != straight.last_variables.get(name)
         ]
 
+    def variable_varies(self, variable: str) -> bool:
+        """Whether even the two restarts differ in it at their first moment."""
+        if self.restart is None or self.repeat is None:
+            return False
+        return self.restart.first_variables.get(variable) != self.repeat.first_variables.get(variable)
+
     def moves(self, variable: str) -> bool:
         """Whether the compared steps change it."""
         return self.straight.first_variables.get(variable) != self.straight.last_variables.get(variable)

@@ -234,6 +234,8 @@ def private_generator(traces: TraceComparison) -> Iterator[ResumeFault]:
 
 def missing_average(traces: TraceComparison) -> Iterator[ResumeFault]:
     for name in filter(traces.moves, traces.unrestored_variables("weights")):
+        if traces.is_nondeterministic and traces.variable_varies(name):  # It may hold gradients.
+            continue
         what = f"{name!r}, which follows the weights, differs after the restart."
         cause = "It is a moving average or another copy of the weights, and is missing from `state`. Add it."
         yield ResumeFault("average", traces.saved_step + 1, name, what, cause)

@@ -26,7 +26,10 @@ def run_check(launch: Callable[[LaunchName], list[Trace]]) -> ResumeVerdict:
         if verdict.faults:  # They are the likely reason.
             return verdict
         raise
-    return judge(straight, restart, repeat)
+    verdict = judge(straight, restart, repeat)
+    if not (verdict.faults or verdict.has_compared):
+        raise LaunchError("The restart had no update and no call to save in common with the first launch.")
+    return verdict
 
 
 @contextmanager

@@ -118,6 +118,8 @@ class TraceRecorder:
         """The straight launch has saved `state`."""
         self._saved_schedulers[url] = variables.count_schedulers_in(state.capture())
         self.trace.loaders = sorted({*self.trace.loaders, *loader_names(state)})
+        if self.status.is_comparing:  # It follows another checkpointer's save, and is no step of its own.
+            self._count_anew()
 
     def begin_comparing(self, step: int) -> None:
         """In the straight launch, after its save."""

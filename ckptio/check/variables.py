@@ -27,7 +27,7 @@ from ckptio.check.trace import Observed
 from ckptio.resume.loops.iterator import LoopIterator
 from ckptio.state.holdings import parameters_of
 from ckptio.state.rng import generators
-from ckptio.tensors.flatten import FlatState
+from ckptio.tensors.flatten import FlatState, is_dense
 
 T = TypeVar("T")
 
@@ -47,7 +47,9 @@ class ScriptVariables:
         self.observed: dict[str, Observed] = {}
         self.integers: dict[str, int] = {}
         self._parameters = {id(parameter) for each in optimizers for parameter in parameters_of(each)}
-        self._shapes = [Counter(parameter.shape for parameter in parameters_of(each)) for each in optimizers]
+        trained = [parameters_of(optimizer) for optimizer in optimizers]
+        # Any list of losses would pass for a copy of one learned number.
+        self._shapes = [_shapes_of(each) for each in trained if sum(map(Tensor.numel, each)) > 1]
         self._search()
         self._add_schedulers(optimizers)
 
@@ -65,7 +67,7 @@ class ScriptVariables:
             elif id(value) not in seen and not _is_a(value, (*_CODE, Optimizer, random.SystemRandom)):
                 seen.add(id(value))
                 self._observe(name, value)
-                if depth < _DEEPEST:
+                if depth < _DEEPEST and len(queue) < _MOST_VALUES:
                     queue += ((f"{name}{path}", part, depth + 1) for path, part in _parts_of(value))
 
     def _observe(self, name: str, value: Any) -> None:
@@ -73,8 +75,8 @@ class ScriptVariables:
             self.observed[name] = Observed("generator", digest_value(generators.get_state(value)))
             return
         tensors = [tensor for tensor in _tensors_of(value) if id(tensor) not in self._parameters]
-        shapes = Counter(tensor.shape for tensor in tensors if not nn.parameter.is_lazy(tensor))
-        if any(trained and trained <= shapes for trained in self._shapes):
+        shapes = _shapes_of(tensors)
+        if any(trained <= shapes for trained in self._shapes):
             self.observed[name] = Observed("weights", digest_tensors(tensors))
 
     def _add_schedulers(self, optimizers: Collection[Optimizer]) -> None:
@@ -139,7 +141,14 @@ def _tensors_of(value: Any) -> list[Tensor]:
         items = dict.values(value)
     elif type(value) in (list, tuple):
         items = value
-    return [item for item in itertools.islice(items, _MOST_ITEMS) if _is_a(item, Tensor)]
+    copied = list(itertools.islice(items, _MOST_ITEMS))  # In one go, since another thread may change them.
+    return [item for item in copied if _is_a(item, Tensor)]
+
+
+def _shapes_of(tensors: list[Tensor]) -> Counter[torch.Size]:
+    return Counter(
+        tensor.shape for tensor in tensors if not nn.parameter.is_lazy(tensor) and is_dense(tensor)
+    )
 
 
 def _is_a(value: Any, classes: type | tuple[type, ...]) -> bool:

@@ -21,6 +21,8 @@ class ResumeVerdict:
     first_difference: FirstDifference | None
     """Among the results: the weights, and the other tensors of `state`."""
     is_nondeterministic: bool
+    has_compared: bool
+    """Whether the launches have any moment in common."""
     notes: list[str]
     launches: int
     ranks: int
@@ -58,6 +60,7 @@ def judge(
         faults=faults,
         first_difference=FirstDifference(*min(changes, key=lambda changed: changed[0])) if changes else None,
         is_nondeterministic=any(traces.is_nondeterministic for traces in by_rank),
+        has_compared=any(traces.moments for traces in by_rank),
         notes=[] if faults else list(_notes(first)),
         launches=sum(launch is not None for launch in (straight, restart, repeat)),
         ranks=len(straight),

@@ -43,6 +43,10 @@ def build_loader(habits):
 
 def checkpointer_options(habits):
     options = {"save_interval": 10, "keep_last": 1, "autoresume": "no-autoresume" not in habits}
+    if "keeps-all" in habits:
+        del options["keep_last"]
+    if "only-model" in habits:
+        options["load_options"] = {"only": ["model"]}
     for habit in habits:
         name, is_option, value = habit.partition("=")
         if is_option and name in ("load_path", "local_dir"):
@@ -115,7 +119,7 @@ def train(url, habits):
         for step in range(start + 1, last_step + 1):
             began = time.monotonic()
             for micro_step in range(3 if "accumulates" in habits else 1):
-                if micro_step:
+                if micro_step and "rarely" not in habits:
                     ckpt.maybe_save(step - 1)
                 inputs, targets = next(batches)
                 targets = targets + 0.1 * torch.randn(targets.shape, generator=noise)
@@ -138,11 +142,6 @@ def train(url, habits):
                 progress["tokens"] += 1
             if "clock" in habits:
                 progress["seconds"] += time.monotonic() - began
-            if "fails" in habits and step == 2:
-                raise RuntimeError(f"Broken, with the arguments {sys.argv[1:]}")
-            if "hangs" in habits and step == 2:
-                Path(f"{url}-hanging").write_text(str(os.getpid()))
-                time.sleep(600)
 
             if "rarely" not in habits:
                 ckpt.maybe_save(step)

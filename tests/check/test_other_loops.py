@@ -1,0 +1,84 @@
+"""Loops of other shapes: a trainer's callback, no optimizer, a compiled model, a checkpointer for each save."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import ckptio
+from ckptio.integrations.callback import CheckpointCallback
+from tests.check.forked import check_forked
+
+pytestmark = pytest.mark.slow
+
+
+def build():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1))
+    return model, torch.optim.Adam(model.parameters()), DataLoader(torch.randn(400, 4), 4, shuffle=True)
+
+
+def update(model, optimizer, batch):
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+
+
+def _trainer(url, keeps_adopted):
+    model, optimizer, loader = build()
+    callback = CheckpointCallback(url)
+    callback.entries.update(model=model, optimizer=optimizer)
+    adopted = callback.loaders.adopt("train", loader)
+    callback.open_checkpointer()
+    start = callback.resumed.step if callback.resume() else 0
+    for step, batch in enumerate(adopted if keeps_adopted else loader, start + 1):
+        update(model, optimizer, batch)
+        callback.save_if_due(step)
+
+
+def test_a_callback_passes_unless_it_drops_what_adopt_returns(url):
+    assert not check_forked(_trainer, str(url), True).faults
+    (fault,) = check_forked(_trainer, str(url), False).faults
+    assert (fault.kind, fault.entry) == ("batches", "data") and "loaders.adopt()" in fault.cause
+
+
+def _by_hand(url, saves_momentum):
+    weights, momentum = torch.ones(4), torch.zeros(4)
+    state = {"weights": weights, "momentum": momentum} if saves_momentum else {"weights": weights}
+    with ckptio.Checkpointer(url, state, save_interval=100) as ckpt:
+        for step in range(ckpt.resume() + 1, 100):
+            weights -= momentum.lerp_(torch.randn(4), 0.1)
+            ckpt.maybe_save(step)
+
+
+def test_a_loop_with_no_optimizer_is_judged_by_its_state(url):
+    assert not check_forked(_by_hand, str(url), True).faults
+    (fault,) = check_forked(_by_hand, str(url), False).faults
+    assert (fault.kind, fault.step, fault.entry) == ("result", 4, "weights")
+
+
+def _compiled(url):
+    model, optimizer, loader = build()
+    train = ckptio.resumable(loader)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with ckptio.Checkpointer(url, {"model": compiled, "optimizer": optimizer, "train": train}) as ckpt:
+        for step, batch in enumerate(train, ckpt.resume() + 1):
+            update(compiled, optimizer, batch)
+            ckpt.save(step)
+
+
+def _one_for_each_save(url):
+    model, optimizer, loader = build()
+    state = {"model": model, "optimizer": optimizer, "train": ckptio.resumable(loader)}
+    with ckptio.Checkpointer(url, state) as ckpt:
+        start = ckpt.resume()
+    for step, batch in enumerate(state["train"], start + 1):
+        update(model, optimizer, batch)
+        with ckptio.Checkpointer(url, state) as ckpt:
+            ckpt.save(step)
+
+
+@pytest.mark.parametrize("script", [_compiled, _one_for_each_save])
+def test_a_right_loop_passes(url, script):
+    verdict = check_forked(script, str(url))
+    assert not verdict.faults and (verdict.saved_step, verdict.last_step) == (3, 8)
