@@ -143,29 +143,28 @@ def other_batches(traces: TraceComparison) -> Iterator[ResumeFault]:
 def _why_other_batches(traces: TraceComparison, batch: str, varies: bool) -> str | None:
     """`batch` is what the restart has got. `None` if the random state is to blame."""
     straight = traces.straight
-    later = [each for moment in straight.moments for each in moment.inputs]
-    if batch in later[1:] and batch not in straight.earlier_inputs:
-        return (
-            "The restart skips batches: a prefetcher around the loader reads ahead of the loop, and what it holds at "
-            "a save is lost. Let the DataLoader prefetch, with num_workers and pin_memory."
-        )
     if straight.loaders and not straight.reads_loader:
         return (
             f"{quoted(straight.loaders)} is in `state`, but the loop does not read from it. Iterate what "
-            "ckptio.resumable() or loaders.adopt() returns, not what was given to it."
+            "ckptio.resumable(), loaders.adopt() or a framework's prepare() returns, not what was given to it."
         )
-    no_loader = "No loader is in `state`. Wrap it with ckptio.resumable, iterate the wrapper, and put that in `state`."
+    if not straight.loaders and not varies:
+        return (
+            "No loader is in `state`. Wrap it with ckptio.resumable, iterate the wrapper, and put that in `state`. "
+            "If the script draws its batches itself, it must not do so ahead of a save."
+        )
     if batch in straight.earlier_inputs:
-        return "The data begins again. " + (
-            "A loader is missing from `state`." if straight.loaders else no_loader
+        return "The data begins again. A loader is missing from `state`."
+    if any(batch in moment.inputs for moment in straight.moments):
+        return (
+            "The restart skips batches: a prefetcher around the loader reads ahead of the loop, and what it holds at "
+            "a save is lost. Let the DataLoader prefetch, with num_workers and pin_memory."
         )
     if varies:
         return (
             "The data differs at every launch. Seed what builds, splits or samples the dataset, and do not let its "
             "order depend on a set or on the listing of a folder."
         )
-    if not straight.loaders:
-        return f"{no_loader} If the script draws its batches itself, it must not do so ahead of a save."
     if traces.moments[0].differs(lambda moment: moment.random.get("torch")):
         return None
     return (

@@ -172,6 +172,8 @@ class TraceRecorder:
             self._record(_moment_before_update(optimizer))
         else:
             self._keep_earlier_inputs()
+            if not self._counts:  # A script that saves between epochs has no loop then.
+                self._look_at_loaders()
 
         # An engine may call its optimizer several times in one step, once for each part of the model.
         if not self._forwards or self._forwards_at_update.get(key) != self._forwards:

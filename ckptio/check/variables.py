@@ -9,11 +9,13 @@ import random
 import site
 import sys
 import sysconfig
+from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
+from operator import itemgetter
 from pathlib import Path
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +27,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ckptio.check.digests import digest_tensors, digest_value
 from ckptio.check.trace import Observed
 from ckptio.resume.loops.iterator import LoopIterator
+from ckptio.resume.loops.tracker import LoopTracker
 from ckptio.state.holdings import parameters_of
 from ckptio.state.rng import generators
 from ckptio.tensors.flatten import FlatState, is_dense
@@ -50,13 +53,14 @@ class ScriptVariables:
         trained = [parameters_of(optimizer) for optimizer in optimizers]
         # Any list of losses would pass for a copy of one learned number.
         self._shapes = [_shapes_of(each) for each in trained if sum(map(Tensor.numel, each)) > 1]
+        gc.collect()  # What is garbage in one launch may be gone in the other.
         self._search()
         self._add_schedulers(optimizers)
 
     def _search(self) -> None:
         """Breadth first, so that each object gets its shortest name."""
         seen: set[int] = set()
-        queue = deque((name, value, 0) for name, value in _variables_of_script())
+        queue = deque((name, value, 0) for name, value in (*_variables_of_script(), *_objects_of_script()))
         for _ in range(_MOST_VALUES):
             if not queue:
                 return
@@ -99,6 +103,21 @@ def _variables_of_script() -> Iterator[tuple[str, Any]]:
     return ((name, value) for name, value in variables.items() if not name.startswith("__"))
 
 
+def _objects_of_script() -> list[tuple[str, Any]]:
+    """The only object of each of the script's classes, under its class's name. A trainer holds its callbacks so."""
+    objects = gc.get_objects()
+    counts = Counter(type(value) for value in objects)
+    single = {cls for cls, count in counts.items() if count == 1 and _is_class_of_script(cls)}
+    named = [(type(value).__name__, value) for value in objects if type(value) in single]
+    return sorted(named, key=itemgetter(0))
+
+
+def _is_class_of_script(cls: type) -> bool:
+    home = str(getattr(cls, "__module__", ""))
+    file = getattr(sys.modules.get(home), "__dict__", {}).get("__file__")
+    return home in ("__main__", "__mp_main__") or (isinstance(file, str) and _is_of_script(file))
+
+
 @cache
 def _is_of_script(file: str) -> bool:
     libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), Path(__file__).parents[1])
@@ -115,9 +134,7 @@ def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
         if len(value) <= _MOST_ITEMS:  # Integers in a list are data.
             yield from ((f"[{index}]", item) for index, item in enumerate(value) if type(item) is not int)
     elif type(value).__dictoffset__:
-        home = type(value).__module__
-        file = getattr(sys.modules.get(home), "__file__", None)
-        is_own = home in ("__main__", "__mp_main__", "types", "argparse") or (file and _is_of_script(file))
+        is_own = _is_class_of_script(type(value)) or type(value) in (Namespace, SimpleNamespace)
         attributes = dict(vars(value))
         if _is_a(value, nn.Module):
             attributes = {name: item for name, item in attributes.items() if name not in _of_every_module()}
@@ -186,8 +203,7 @@ def count_schedulers_in(saved: FlatState) -> int:
 
 def loaders_being_read() -> set[str]:
     """The names of the entries whose loaders have a loop."""
-    entries = (iterator._tracker.entry for iterator in live(LoopIterator))
-    return {entry.name for entry in entries if entry.job}
+    return {tracker.entry.name for tracker in live(LoopTracker) if tracker.current and tracker.entry.job}
 
 
 def cycled_loaders() -> set[str]:
@@ -197,6 +213,7 @@ def cycled_loaders() -> set[str]:
     for _ in range(2 * _DEEPEST):
         iterators = [source for source in sources if _is_a(source, (Iterator, tuple))]
         loops = [iterator for iterator in iterators if type(iterator) is LoopIterator]
-        names |= {loop._tracker.entry.name for loop in loops if loop._tracker.entry.job}
+        trackers = [held for loop in loops for held in vars(loop).values() if type(held) is LoopTracker]
+        names |= {tracker.entry.name for tracker in trackers if tracker.entry.job}
         sources = gc.get_referents(*iterators)
     return names

@@ -42,6 +42,35 @@ def test_a_callback_passes_unless_it_drops_what_adopt_returns(url):
     assert (fault.kind, fault.entry) == ("batches", "data") and "loaders.adopt()" in fault.cause
 
 
+class Warmup:
+    def __init__(self):
+        self.steps = 0
+
+    def __call__(self, optimizer, *_):
+        self.steps += 1
+        optimizer.param_groups[0]["lr"] = self.steps / 1000
+
+
+def _hidden_counter_and_short_loader(url):
+    model, optimizer, _ = build()
+    model.eval()
+    optimizer.register_step_post_hook(Warmup())
+    loader = DataLoader(torch.randn(24, 4), 4, shuffle=True)
+    with ckptio.Checkpointer(url, {"model": model, "optimizer": optimizer}) as ckpt:
+        step = ckpt.resume()
+        while True:
+            for batch in loader:
+                update(model, optimizer, batch)
+                step += 1
+                ckpt.save(step)
+
+
+def test_a_new_epoch_is_not_taken_for_a_prefetcher_and_a_counter_in_a_hook_is_named(url):
+    batches, rate = check_forked(_hidden_counter_and_short_loader, str(url)).faults
+    assert "No loader is in `state`" in batches.cause
+    assert rate.kind == "learning-rate" and "'Warmup.steps'" in rate.cause
+
+
 def _by_hand(url, saves_momentum):
     weights, momentum = torch.ones(4), torch.zeros(4)
     state = {"weights": weights, "momentum": momentum} if saves_momentum else {"weights": weights}
