@@ -89,6 +89,9 @@ def _delete(plan: Cleanup, run: Run) -> Cleanup:
     """Carry out a plan, and return the part of it that was still safe."""
     with working("Deleting"):
         done = apply_cleanup(run, plan)
+    for warning in done.warnings:
+        if warning not in plan.warnings:
+            log.warning("%s", warning)
     if _summary(done) != _summary(plan):
         note("The run has changed meanwhile, so not all of that went.")
     return done

@@ -36,8 +36,8 @@ def rollback(
 ) -> None:
     """Make an earlier checkpoint the one that every restart goes on from.
 
-    Later checkpoints are marked as abandoned, and a crashed job's snapshots are passed over. Nothing is
-    deleted, so a second rollback undoes the first. A running job stops with an error at its next save.
+    Later checkpoints are marked as abandoned, and a second rollback can go back to one of them. A
+    crashed job's snapshots are dropped. A running job stops with an error at its next save.
 
     Examples:
       ckptio rollback run.yaml --step 600
@@ -57,7 +57,9 @@ def rollback(
     say(f"Rolled {run.url} back to step {step}. The next job resumes from it.")
     if abandoned:
         say(f"Abandoned, and not deleted: step {listed(abandoned)}.")
-    if after.listing.jobs:
+    if after.listing.jobs and any(each.format == 1 for each in list(before.commits.values())[-1:]):
+        say("A running job of ckptio 0.2 would not notice. If there is one, stop it and roll back again.")
+    elif after.listing.jobs:
         say("If a job is still running, start it again. It stops at its next save.")
 
 

@@ -9,13 +9,12 @@ from datetime import timedelta
 from typing import Any
 
 from ckptio.config import Config, parsers
-from ckptio.errors import AccessDeniedError, ConfigError, CorruptError
+from ckptio.errors import AccessDeniedError, ConfigError, CorruptError, StorageError
 from ckptio.format import names
 from ckptio.format.records import Commit
 from ckptio.log import log
 from ckptio.saving.arguments import check_step
 from ckptio.store.catalog import CheckpointInfo
-from ckptio.store.inventory import current_branch
 from ckptio.store.leases import Claim, Lease
 from ckptio.store.locks import outlasts_sweeps
 from ckptio.store.notes import note_on
@@ -51,7 +50,7 @@ def follow(
 
     Raises:
         ConfigError: An argument is wrong.
-        StorageError: The storage failed.
+        StorageError: The storage has failed for as long as `timeout`.
     """
     config = Config.of({"url": url, "storage_options": storage_options, "timeout": timeout})
     run = Run(config.url, config.storage_options, config.timeout)
@@ -74,8 +73,8 @@ def in_hand(run: Run, step: int) -> Commit | None:
 
 def _follow(run: Run, first_step: int, patience: float) -> Generator[CheckpointInfo, None, None]:
     with closing(_Follower(run, first_step)) as follower:
-        while commit := follower.take_next(patience):
-            yield CheckpointInfo.of(run.url, commit, note_on(run, commit.attempt))
+        while info := follower.take_next(patience):
+            yield info
 
 
 class _Follower:
@@ -87,13 +86,11 @@ class _Follower:
         self._first_step = first_step
         """Applies until the first checkpoint is taken. After a rollback, lower steps are new ones."""
         self._newest_listed = 0
-        self._waiting: list[Commit] = []
-        """The commits that have been read and not taken, oldest first."""
-        self._done_with = 0
-        """The number of the last commit that was taken, or passed over."""
+        self._untaken: dict[int, Commit] = {}
+        """The commits that have been read, oldest first. Abandoned ones stay, since a rollback can be undone."""
+        self._abandoned: set[int] = set()
         self._taken: set[str] = set()
-        """A rollback commits an attempt a second time."""
-        self._last_taken = 0
+        """By attempt, which a rollback commits a second time."""
         self._has_warned = False
         self._lease = Lease(run, names.JOBS)
         self._claim: Claim | None = None
@@ -106,76 +103,85 @@ class _Follower:
         atexit.unregister(self._lease.close)
         self._lease.close()
 
-    def take_next(self, patience: float) -> Commit | None:
+    def take_next(self, patience: float) -> CheckpointInfo | None:
         """Put down the checkpoint in hand, and take the next. `None` if none comes for `patience` seconds."""
         self.in_hand = None
-        started = time.monotonic()
+        started = last_answer = time.monotonic()
         while True:
-            self._look()
-            if self._waiting:
-                commit = self._waiting.pop(0)
-                if self._take(commit):
-                    return commit
-                continue
-            self._make_claim(attempt="")
-            waited = time.monotonic() - started
-            if waited >= patience:
-                return None
-            time.sleep(min(0.02 + waited / 10, _LONGEST_PAUSE, patience - waited))
+            try:
+                if info := self._take_oldest():
+                    return info
+                last_answer = time.monotonic()
+                if last_answer - started >= patience:
+                    return None
+            except StorageError as error:
+                if isinstance(error, AccessDeniedError) or time.monotonic() - last_answer > self.run.timeout:
+                    raise
+            time.sleep(min(0.02 + (time.monotonic() - started) / 10, _LONGEST_PAUSE))
 
-    def _look(self) -> None:
-        """Bring the waiting commits up to date."""
+    def _take_oldest(self) -> CheckpointInfo | None:
+        """`None` if no checkpoint is waiting. After a failure it can be called again."""
+        while commit := self._oldest_waiting():
+            self._make_claim(Claim(attempt=commit.attempt, after=commit.sequence))
+            if outlasts_sweeps(self.run, commit) and self.run.items(commit.attempt):
+                info = CheckpointInfo.of(self.run.url, commit, note_on(self.run, commit.attempt))
+                self.in_hand = commit
+                self._taken.add(commit.attempt)
+                self._first_step = 0
+                return info
+            del self._untaken[commit.sequence]
+            self._warn_of_missed()
+        self._make_claim(Claim(after=self._newest_listed))
+        return None
+
+    def _oldest_waiting(self) -> Commit | None:
         sequences = self.run.sequences()
+        self._read_new(sequences)
+        present = set(sequences)
+        oldest = None
+        for sequence, commit in list(self._untaken.items()):
+            is_waiting = sequence not in self._abandoned
+            if commit.step < self._first_step or commit.attempt in self._taken:
+                del self._untaken[sequence]
+            elif sequence not in present:
+                del self._untaken[sequence]
+                if is_waiting:
+                    self._warn_of_missed()
+            elif is_waiting and not oldest:
+                oldest = commit
+        return oldest
+
+    def _read_new(self, sequences: list[int]) -> None:
         new = [sequence for sequence in sequences if sequence > self._newest_listed]
-        for commit in self.run.commits(new).values():
+        for sequence, commit in self.run.commits(new).items():
             if isinstance(commit, Commit):
-                self._waiting.append(commit)
+                self._untaken[sequence] = commit
+                self._abandoned = set(commit.abandoned)
             elif isinstance(commit, CorruptError):
                 log.warning("%s", commit)
-        self._newest_listed = max(sequences, default=0)
-        present = set(sequences)
-        self._waiting = [
-            commit
-            for commit in current_branch(self._waiting)
-            if commit.sequence in present
-            and commit.step >= self._first_step
-            and commit.attempt not in self._taken
-        ]
-        if not self._waiting:
-            self._done_with = self._newest_listed
+        newest = max(sequences, default=0)
+        if len(new) < newest - self._newest_listed:
+            self._warn_of_missed()
+        if not newest and not self._claim and self._may_write:
+            log.info("Waiting for the first checkpoint of %s.", self.run.url)
+        self._newest_listed = newest
 
-    def _take(self, commit: Commit) -> bool:
-        """False if the checkpoint has been deleted."""
-        self._done_with = commit.sequence
-        self._make_claim(commit.attempt)
-        if not (outlasts_sweeps(self.run, commit) and self.run.items(commit.attempt)):
-            return False
-        self._warn_if_overtaken(commit)
-        self.in_hand = commit
-        self._taken.add(commit.attempt)
-        self._first_step = 0
-        return True
-
-    def _warn_if_overtaken(self, commit: Commit) -> None:
-        between = range(self._last_taken + 1, commit.sequence) if self._last_taken else range(0)
-        self._last_taken = commit.sequence
-        if not self._has_warned and len(between) > sum(sequence in between for sequence in commit.abandoned):
+    def _warn_of_missed(self) -> None:
+        if self._taken and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "Checkpoints of %s before step %d were deleted before this follower got to them. To see them all, "
-                "raise `keep_last`, or set `keep_best` to a metric that the follower adds.",
+                "Checkpoints of %s were deleted before this follower got to them. To see them all, raise "
+                "`keep_last`, or set `keep_best` to a metric that the follower adds.",
                 self.run.url,
-                commit.step,
             )
 
-    def _make_claim(self, attempt: str) -> None:
-        claim = Claim(attempt=attempt, after=self._done_with)
+    def _make_claim(self, claim: Claim) -> None:
         if claim == self._claim or not self._may_write:
             return
-        self._claim = claim
         try:
             self._lease.claim(claim)
         except AccessDeniedError as error:
             self._may_write = False
             self._lease.close()
             log.warning("%s So a checkpoint may be pruned while this process reads it.", error)
+        self._claim = claim

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ckptio.errors import StorageError
-from ckptio.format import names
+from ckptio.errors import AccessDeniedError, StorageError
+from ckptio.format import names, records
 from ckptio.format.records import Commit
 from ckptio.retention.policy import Policy
 from ckptio.store import attempts
 from ckptio.store.attempts import AttemptContents
+from ckptio.store.inventory import Listing
 from ckptio.store.leases import Lease
 from ckptio.store.notes import NoteFile
 from ckptio.store.run import Run
@@ -33,6 +34,8 @@ class Sweep(NamedTuple):
 class Cleanup:
     """What would be deleted and what would stay, with the reasons."""
 
+    listing: Listing
+    """What the plan was made from."""
     policy: Policy
     force: bool = False
     kept: list[tuple[Commit, str]] = field(default_factory=list)
@@ -44,8 +47,8 @@ class Cleanup:
     """The attempts that stay though they have no commit, and why."""
     temporaries: list[str] = field(default_factory=list)
     """What killed processes have left: half-made commits, and leases that have run out."""
-    repeated: list[int] = field(default_factory=list)
-    """The numbers of the other commits that rollbacks have given the expired checkpoints."""
+    repeated: list[Commit] = field(default_factory=list)
+    """The other commits that rollbacks have given the expired checkpoints."""
     notes: list[NoteFile] = field(default_factory=list)
     """Those whose checkpoint has expired, or is gone."""
     warnings: list[str] = field(default_factory=list)
@@ -67,13 +70,11 @@ def carry_out(run: Run, cleanup: Cleanup, lease: Lease) -> Cleanup:
 
     Commits go first, and then files. It may be interrupted anywhere: the next plan finishes the work.
     """
-    _require_lease(run, lease)
-    sequences = [*cleanup.repeated, *(commit.sequence for commit in cleanup.expired)]
-    attempts.delete(run, [*map(names.commit_path, sequences), *cleanup.temporaries])
+    _delete_commits(run, cleanup, lease)
     if (cleanup.sweeps or cleanup.notes) and cleanup.kept:
         # Or a power loss could bring back a commit without its files, also one that a killed prune deleted.
         within(run.timeout, f"Syncing {run.where(names.COMMITS)}", lambda: run.backend.sync([names.COMMITS]))
-    done = replace(cleanup, sweeps=[], spared=dict(cleanup.spared))
+    done = replace(cleanup, sweeps=[], spared=dict(cleanup.spared), warnings=list(cleanup.warnings))
     failure = cleanup.failure
     for sweep in cleanup.sweeps:
         _require_lease(run, lease)
@@ -85,10 +86,30 @@ def carry_out(run: Run, cleanup: Cleanup, lease: Lease) -> Cleanup:
                 done.sweeps.append(sweep)
         except StorageError as error:  # One folder that cannot go must not keep the others for ever.
             failure = failure or error
-    attempts.delete(run, [note.path for note in cleanup.notes])  # Last, since they may be another user's.
+    try:
+        attempts.delete(run, [note.path for note in cleanup.notes])
+    except AccessDeniedError:  # An evaluator may have made their folder as another user.
+        done.warnings.append(f"This user may not delete the old notes in {run.where(names.NOTES)}.")
     if failure:
         raise failure
     return done
+
+
+def _delete_commits(run: Run, cleanup: Cleanup, lease: Lease) -> None:
+    commits = [*cleanup.repeated, *cleanup.expired]
+    _require_lease(run, lease)
+    attempts.delete(run, [names.commit_path(commit.sequence) for commit in commits] + cleanup.temporaries)
+    # The lease could not be written, or has lapsed during that call. So nobody has waited for this sweep.
+    if commits and not lease.is_held and _has_been_steered(cleanup.listing, Listing.of(run)):
+        for commit in commits:
+            run.create(names.commit_path(commit.sequence), records.encode_commit(commit))
+        raise StorageError(f"Nothing was deleted from {run.url}: it changed, and could not be kept locked.")
+
+
+def _has_been_steered(before: Listing, after: Listing) -> bool:
+    """Whether somebody may have claimed, pinned or rolled back to a checkpoint in between."""
+    has_new_claim = any(not claim.is_sweep and claim not in before.claims for claim in after.claims)
+    return has_new_claim or after.notes != before.notes or after.head != before.head
 
 
 def _require_lease(run: Run, lease: Lease) -> None:

@@ -127,7 +127,7 @@ class RetentionPlanner:
             fenced: The attempts, jobs and temporary files that were there before this job's last commit.
         """
         warnings = [f"{error} It stays." for error in inventory.damaged.values()]
-        cleanup = Cleanup(policy, force, warnings=warnings)
+        cleanup = Cleanup(inventory.listing, policy, force, warnings=warnings)
         reasons = dict.fromkeys(also_keep, "not in the plan") | self._bases_of_saves(inventory, fenced)
         wanted = _still_to_score(inventory, policy) | _wanted_by_users(inventory)
         reasons |= self._apply_policy(inventory, cleanup, known_good, already_kept={*reasons, *wanted})
@@ -149,7 +149,7 @@ class RetentionPlanner:
 
     def plan_removal(self, inventory: Inventory, doomed: Collection[Commit]) -> Cleanup:
         """Plan to delete these checkpoints and nothing else."""
-        cleanup = Cleanup(Policy())
+        cleanup = Cleanup(inventory.listing, Policy())
         others = inventory.commits.keys() - {commit.sequence for commit in doomed}
         self._fill_in(inventory, cleanup, dict.fromkeys(others, "not named"), fenced=())
         folders = {folder for commit in doomed for folder in (commit.attempt, *commit.needs)}
@@ -167,7 +167,7 @@ class RetentionPlanner:
                 cleanup.expired.append(commit)
         self._orphans.add_sweeps(inventory, cleanup, fenced)
         kept = {commit.attempt for commit, _ in cleanup.kept}
-        cleanup.repeated = [each.sequence for each in inventory.repeated.values() if each.attempt not in kept]
+        cleanup.repeated = [each for each in inventory.repeated.values() if each.attempt not in kept]
         # A spared folder may belong to a damaged commit, and have a pin.
         staying = kept.union(cleanup.spared)
         cleanup.notes = [note for note in inventory.listing.notes if note.attempt not in staying]

@@ -1,7 +1,7 @@
 """Which checkpoints a run holds, and which of them to load."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -132,9 +132,15 @@ def newest_commit(run: Run) -> Commit | None:
     return next((commit for commit in commits if isinstance(commit, Commit)), None)
 
 
+def last_save(run: Run) -> Commit | None:
+    """The valid commit with the highest number, on any branch, that is no rollback."""
+    commits = (commit for _, commit in _read_backwards(run, run.sequences()))
+    return next((commit for commit in commits if isinstance(commit, Commit) and not commit.rollback), None)
+
+
 def branch(run: Run, sequences: list[int]) -> Iterator[Commit | CorruptError]:
     """The commits of the current branch, newest first, and the damaged ones met on the way."""
-    return _newest_first(run, sequences, step=None)
+    return _newest_first(run, sequences, step=None, on_other_branches={})
 
 
 def has_only_diverged(run: Run, sequences: list[int]) -> bool:
@@ -147,10 +153,21 @@ def candidates(run: Run, sequences: list[int], step: int | None = None) -> Itera
     """The commits to try, best first, and the damaged ones met on the way.
 
     Without `step` these are the newest and its ancestors; a branch that a rollback abandoned is not among
-    them. With `step` they are the commits of that step, the current branch's first. Those that have diverged come last.
+    them. With `step` they are its commits on that branch, and then the abandoned ones. Of each kind, those that
+    have diverged come last.
     """
+    on_other_branches: dict[str, Commit] = {}
+    yield from _finite_first(run, _newest_first(run, sequences, step, on_other_branches), step)
+    yield from _finite_first(run, on_other_branches.values(), step)
+    if step is None and sequences:
+        _raise_if_overtaken(run, sequences[-1])
+
+
+def _finite_first(
+    run: Run, commits: Iterable[Commit | CorruptError], step: int | None
+) -> Iterator[Commit | CorruptError]:
     diverged: list[Commit] = []
-    for commit in _newest_first(run, sequences, step):
+    for commit in commits:
         if isinstance(commit, Commit) and commit.diverged:
             diverged.append(commit)
             continue
@@ -171,8 +188,6 @@ def candidates(run: Run, sequences: list[int], step: int | None = None) -> Itera
             " No usable checkpoint is from before that." if step is None else "",
         )
         yield commit
-    if step is None and sequences:
-        _raise_if_overtaken(run, sequences[-1])
 
 
 def _raise_if_overtaken(run: Run, newest_listed: int) -> None:
@@ -184,12 +199,16 @@ def _raise_if_overtaken(run: Run, newest_listed: int) -> None:
         )
 
 
-def _newest_first(run: Run, sequences: list[int], step: int | None) -> Iterator[Commit | CorruptError]:
-    """The current branch, or the commits of `step`, and the damaged ones. Raises if `step` was never saved."""
+def _newest_first(
+    run: Run, sequences: list[int], step: int | None, on_other_branches: dict[str, Commit]
+) -> Iterator[Commit | CorruptError]:
+    """The current branch, or its commits of `step`, and the damaged ones. Raises if `step` was never saved.
+
+    The abandoned checkpoints of `step` are added to `on_other_branches`. That goes by attempt, since a rollback gives
+    a checkpoint a second commit.
+    """
     abandoned: set[int] = set()
-    # By attempt, since a rollback gives a checkpoint a second commit.
     on_this_branch: set[str] = set()
-    on_other_branches: dict[str, Commit] = {}
     steps = set()
     met_damage = False
     for sequence, commit in _read_backwards(run, sequences):
@@ -211,7 +230,8 @@ def _newest_first(run: Run, sequences: list[int], step: int | None) -> Iterator[
                 yield commit
         elif step == commit.step:
             on_other_branches.setdefault(commit.attempt, commit)
-    yield from (commit for attempt, commit in on_other_branches.items() if attempt not in on_this_branch)
+    for attempt in on_this_branch:
+        on_other_branches.pop(attempt, None)
     if step is not None and step not in steps and not met_damage:
         raise no_such_step(run, step, steps)
 

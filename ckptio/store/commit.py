@@ -148,7 +148,8 @@ def _commit(
         path = names.commit_path(record.sequence)
         created = run.create(path, records.encode_commit(record))
         sequences = run.sequences()
-        if created and max(sequences, default=0) > record.sequence:
+        later = [sequence for sequence in sequences if sequence > record.sequence]
+        if created and later and not _only_a_rollback_follows(run, record.sequence, later):
             # This job stalled after its listing, while another took the number and freed it again.
             attempts.delete(run, [path])
             raise _concurrent_writer(run, pending.attempt, sequences[-1])
@@ -156,6 +157,14 @@ def _commit(
             return record
         if record.sequence not in sequences:
             raise _concurrent_writer(run, pending.attempt, record.sequence)
+
+
+def _only_a_rollback_follows(run: Run, sequence: int, later: list[int]) -> bool:
+    """If so, the commit of that number came in its turn, and the rollback has abandoned it."""
+    if later != [sequence + 1]:
+        return False
+    other = run.commits(later)[sequence + 1]
+    return isinstance(other, Commit) and other.rollback
 
 
 @contextmanager

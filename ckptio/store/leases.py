@@ -98,6 +98,11 @@ class Lease:
         """Whether another host may have taken this claim for run out, at any time since it was made."""
         return self._has_lapsed or time.time() > self._safe_until
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the claim has been written, and has not lapsed."""
+        return self._safe_until < float("inf") and not self.has_lapsed
+
     def close(self) -> None:
         """End the lease. If the storage fails, it runs out instead."""
         if self._is_closed.is_set() or os.getpid() != self._pid:  # A forked child must leave it alone.

@@ -29,7 +29,7 @@ def sweeping(run: Run, job: str | None = None) -> Iterator[Lease]:
     A job's lock lies among its marks, and goes with them.
     """
     with closing(Lease(run, f"{names.JOBS}/{job}" if job else names.JOBS)) as lease:
-        # A full disk has no room for the lock, and is when deleting matters most. No other lock fits there either.
+        # A full disk has no room for the lock, and is when deleting matters most. `carry_out` makes up for it.
         with suppress(CheckpointError):
             lease.claim(Claim(is_sweep=True))
         yield lease

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from ckptio.errors import CorruptError, NotFoundError
+from ckptio.errors import AccessDeniedError, CorruptError, NotFoundError
 from ckptio.format import names, records
 from ckptio.format.records import Note
 from ckptio.log import log
@@ -49,17 +49,21 @@ def read_notes(
     read = dict(
         zip(unread, in_parallel(partial(_read, run), unread, threads, run.timeout, what), strict=True)
     )
-    return {file: known[file] if file in known else read[file] for file in whole}
+    notes = {file: known[file] if file in known else read[file] for file in whole}
+    return {file: note for file, note in notes.items() if note is not None}
 
 
-def _read(run: Run, file: NoteFile) -> Note:
+def _read(run: Run, file: NoteFile) -> Note | None:
     try:
         return reading_twice(lambda: records.parse_note(run.backend.get(file.path, records.NOTE_LIMIT + 1)))
     except NotFoundError:  # Its checkpoint has just been deleted.
-        return Note()
+        return None
     except CorruptError as error:
-        log.warning("%s %s. It may have been a pin, so it counts as one.", run.where(file.path), error)
-        return Note(pinned=True)
+        problem = f"{run.where(file.path)} {error}."
+    except AccessDeniedError as error:
+        problem = str(error)
+    log.warning("%s It may be a pin, so it counts as one.", problem)
+    return Note(pinned=True)
 
 
 def sum_up(notes: Mapping[NoteFile, Note]) -> dict[str, Note]:

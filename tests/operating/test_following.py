@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import count
 
 import pytest
 
@@ -95,6 +96,36 @@ def test_after_a_rollback_it_goes_on_with_the_new_branch(cli, folder):
         (3, True)
     ]
     assert followed(folder) == [1, 2, 3]
+
+
+def test_it_misses_nothing_when_a_rollback_is_undone(cli, folder, caplog):
+    train(folder, 1, 2, 3, 4)
+    with closing(ckptio.follow(folder, idle=0)) as follower:
+        assert [next(follower).step for _ in range(2)] == [1, 2]
+        cli("rollback", folder, "--step", 2)
+        train(folder, 5)
+        assert next(follower).step == 5
+        cli("rollback", folder, "--step", 4)
+        assert [info.step for info in follower] == [3, 4]
+    assert "were deleted" not in caplog.text
+
+
+@pytest.mark.parametrize("method", ["create", "list"])
+def test_it_outlasts_a_passing_fault_but_not_its_timeout(folder, monkeypatch, method):
+    train(folder, 1, 2, 3)
+    original, calls = getattr(PosixBackend, method), count()
+
+    def fail_at_times(backend, *arguments):
+        if next(calls) % period == 0:
+            raise ckptio.StorageError("Input/output error.")
+        return original(backend, *arguments)
+
+    monkeypatch.setattr(PosixBackend, method, fail_at_times)
+    period = 2 if method == "create" else 9
+    assert followed(folder) == [1, 2, 3]
+    period = 1
+    with pytest.raises(ckptio.StorageError):
+        followed(folder, timeout=0.2)
 
 
 def test_it_passes_over_a_damaged_commit(folder, caplog):

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -171,6 +172,63 @@ def test_a_sweep_that_stalls_past_its_lease_deletes_nothing(cli, folder, monkeyp
     monkeypatch.undo()
     cli("gc", folder, "--keep-last", 1, "--yes")
     assert steps(folder) == [1, 2] and not list(folder.glob("jobs/*"))
+
+
+def _refuse_sweep_leases(monkeypatch):
+    create = PosixBackend.create
+
+    def create_unless_sweep(backend, path, data):
+        if "/sweep." in path:
+            raise ckptio.StorageError(f"Cannot write {path}: No space left on device.")
+        return create(backend, path, data)
+
+    monkeypatch.setattr(PosixBackend, "create", create_unless_sweep)
+
+
+def test_a_sweep_that_has_no_room_for_its_lease_still_prunes(folder, monkeypatch):
+    _refuse_sweep_leases(monkeypatch)
+    train(folder, 1, 2, keep_last=1)
+    assert steps(folder) == [2]
+
+
+@pytest.mark.parametrize("lease", ["unwritten", "lapsed"])
+def test_a_sweep_that_nobody_waited_for_puts_back_what_was_pinned_meanwhile(cli, folder, monkeypatch, lease):
+    train(folder, 1, 2)
+    delete = PosixBackend.delete
+
+    def pin_and_delete(backend, paths):
+        if any(path.startswith("commits/") for path in paths):
+            if lease == "lapsed":
+                later = time.time() + leases.DURATION + 1
+                monkeypatch.setattr(time, "time", lambda: later)
+            ckptio.annotate(folder, 1, pin=True)
+        delete(backend, paths)
+
+    if lease == "unwritten":
+        _refuse_sweep_leases(monkeypatch)
+    monkeypatch.setattr(PosixBackend, "delete", pin_and_delete)
+    assert "Nothing was deleted" in cli("gc", folder, "--keep-last", 1, "--yes", code=5).err
+    assert (steps(folder), pinned(folder)) == ([1, 2], [1])
+
+
+def test_another_user_s_notes_do_not_stop_retention(folder, monkeypatch, caplog):
+    def deny(method):
+        def unless_note(backend, paths, *rest):
+            if "notes/" in str(paths):
+                raise ckptio.AccessDeniedError("Permission denied.")
+            return method(backend, paths, *rest)
+
+        monkeypatch.setattr(PosixBackend, method.__name__, unless_note)
+
+    train(folder, 1, 2)
+    ckptio.annotate(folder, 1, metrics={"score": 1})
+    deny(PosixBackend.delete)
+    train(folder, 3, 4, keep_last=1)
+    assert steps(folder) == [4] and caplog.text.count("may not delete the old notes") == 1
+    ckptio.annotate(folder, 4, metrics={"score": 1})
+    deny(PosixBackend.get)
+    train(folder, 5, 6, keep_last=1)
+    assert steps(folder) == [4, 6]
 
 
 def test_a_job_leaves_the_lock_of_a_living_gc_alone(folder):

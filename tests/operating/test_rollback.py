@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ckptio
+from ckptio.backends.posix import PosixBackend
 from ckptio.format import names
 from harness import nodes
 from tests.cli.runs import save as save_weights
@@ -105,6 +106,33 @@ def test_a_job_that_takes_the_number_and_prunes_it_again_does_not_undo_it(cli, f
         cli("rollback", folder, "--step", 1)
     assert branches(folder) == ([1], [3])
     assert train(folder) == 1
+
+
+def test_a_save_that_lands_just_before_it_stays(cli, folder, monkeypatch):
+    create = PosixBackend.create
+
+    def create_and_roll_back(backend, path, data):
+        is_created = create(backend, path, data)
+        if path == names.commit_path(2):
+            cli("rollback", folder, "--step", 1)
+        return is_created
+
+    monkeypatch.setattr(PosixBackend, "create", create_and_roll_back)
+    train(folder, 1, 2)
+    assert branches(folder) == ([1], [2])
+
+
+def test_a_step_means_the_current_branch_even_if_that_has_diverged(cli, folder):
+    model = torch.nn.Linear(2, 2)
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    with ckptio.Checkpointer(folder, state, background=False) as checkpointer:
+        checkpointer.save(1)
+        checkpointer.save(2)
+        checkpointer.resume(1)
+        model.weight.data.fill_(torch.nan)
+        checkpointer.save(2)
+    cli("pin", folder, "--step", 2)
+    assert [info.diverged for info in ckptio.list_checkpoints(folder) if info.pinned] == [True]
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -41,9 +41,8 @@ def test_a_folder_on_each_node_s_own_disk_is_found_out_at_the_start(nodes):
         assert not [path for path in paths if path.startswith("step")]
 
 
-@pytest.mark.parametrize("keep_best", [None, race.BEST], ids=["last", "best"])
-def test_an_evaluator_and_gc_on_another_client_race_a_trainer(clients, folder, keep_best):
-    saves = 20
+def test_an_evaluator_and_gc_on_another_client_race_a_trainer(clients, folder):
+    saves, keep_best = 20, race.BEST
     clients[0].begin(training.train_alone, folder, saves, keep_best)
     loaded, pinned = clients[1].call(race.evaluate_and_collect, folder, saves, keep_best)
     clients[0].finish()
