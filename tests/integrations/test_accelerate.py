@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 import ckptio
 from ckptio.integrations.accelerate import state_of
 from harness.ranks import CONTEXT, run
-from tests.integrations import manual
+from tests.integrations import manual, resume_checks
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 
@@ -151,3 +151,7 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(1, example, tmp_path, [2, 4])
+
+
+def test_the_manuals_example_passes_check_resume(tmp_path):
+    resume_checks.check_passes(example, tmp_path)

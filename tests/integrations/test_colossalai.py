@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import ckptio
 from harness import colossalai_jobs as jobs
 from harness.ranks import CONTEXT, Died, outcomes, run
-from tests.integrations import manual
+from tests.integrations import manual, resume_checks
 
 CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", "ckptio.checkpointer"])
 
@@ -142,6 +142,10 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(2, example, tmp_path, [2, 4, 6, 8])
+
+
+def test_the_manuals_example_passes_check_resume(tmp_path):
+    resume_checks.check_passes(example, tmp_path, ranks=2, start=4)
 
 
 def without_private_names(url):

@@ -20,7 +20,7 @@ import ckptio
 from ckptio.integrations.dcp import Reader, Writer
 from ckptio.store.run import Run
 from harness.ranks import CONTEXT, Died, outcomes, run
-from tests.integrations import manual
+from tests.integrations import manual, resume_checks
 
 CONTEXT.set_forkserver_preload([__name__, "torch._dynamo"])
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -383,6 +383,13 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(2, example, tmp_path, [4, 6, 8])
+
+
+def test_check_resume_refuses_the_writer_and_leaves_the_run_alone(tmp_path):
+    run(2, example, tmp_path / "job", 0, 1)
+    ended = resume_checks.launch_check(example, tmp_path)
+    assert ended.returncode == 1, ended.stdout + ended.stderr
+    assert "cannot check a script that saves with dcp.save" in ended.stderr
 
 
 def cached_plans_out_of_reach(url):

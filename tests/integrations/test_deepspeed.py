@@ -18,7 +18,7 @@ from ckptio.state.entries import State
 from harness import deepspeed_jobs as jobs
 from harness.deepspeed_jobs import cpu_adam, fused_adam
 from harness.ranks import CONTEXT, Died, outcomes, run
-from tests.integrations import manual
+from tests.integrations import manual, resume_checks
 from tests.support.gates import warnings_logged
 
 CONTEXT.set_forkserver_preload(
@@ -400,6 +400,10 @@ def test_the_manuals_examples(tmp_path):
     [command] = manual.examples("deepspeed", tmp_path / "twice", "console")
     subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, check=True)
     assert_equal(load_file(tmp_path / "model.safetensors"), trained)
+
+
+def test_the_manuals_example_passes_check_resume(tmp_path):
+    resume_checks.check_passes(example, tmp_path, start=2)
 
 
 def without_private_names(url):

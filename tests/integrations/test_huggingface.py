@@ -17,7 +17,7 @@ from transformers import (
 import ckptio
 from ckptio.integrations.huggingface import CkptioCallback
 from harness.ranks import CONTEXT, outcomes, run
-from tests.integrations import manual
+from tests.integrations import manual, resume_checks
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 
@@ -219,6 +219,10 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(1, example, tmp_path, [2, 3, 4, 6])
+
+
+def test_the_manuals_example_passes_check_resume(tmp_path):
+    resume_checks.check_passes(example, tmp_path, start=3)
 
 
 def test_a_fine_tune_that_is_requeued_keeps_its_optimizer_and_its_data(tmp_path, output):

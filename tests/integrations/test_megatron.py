@@ -21,7 +21,7 @@ import ckptio
 from ckptio.integrations.megatron import unwrap
 from harness import megatron_jobs as jobs
 from harness.ranks import CONTEXT, Died, outcomes, run
-from tests.integrations import manual
+from tests.integrations import manual, resume_checks
 
 CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", "ckptio.checkpointer"])
 
@@ -345,6 +345,10 @@ def sharded_example(folder, seed, epochs):
 def test_the_manuals_examples(tmp_path):
     manual.check_example(2, example, tmp_path / "objects", [2, 4])
     manual.check_example(1, sharded_example, tmp_path / "dict", [1, 2])
+
+
+def test_the_manuals_example_passes_check_resume(tmp_path):
+    resume_checks.check_passes(example, tmp_path, ranks=2)
 
 
 def offer_around_the_step(url, layout):
