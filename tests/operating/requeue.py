@@ -93,6 +93,7 @@ def _run(command, folder, kills, deaths):
         return main(arguments)
 
     _record_steps()
+    _record_scores()
     if kills.world > 1:
         _distribute()
     if not kills.background:
@@ -132,8 +133,6 @@ class _Stages:
             if self._kills.at_calls:
                 self._reach(f"before {call}")
             result = function(*args, **kwargs)
-            if name == "annotate":
-                _note("scores", [self._step, kwargs["metrics"]["eval_loss"].item()])
             is_idle = name == "maybe_save" and result is None  # Then after it is the same as before it.
             if self._kills.at_calls and not is_idle:
                 self._reach(f"after {call}")
@@ -194,6 +193,18 @@ def _record_steps():
     project.loss_of = noting_loss
     ckptio.Checkpointer.maybe_save = partialmethod(noting_step, ckptio.Checkpointer.maybe_save)
     ckptio.Checkpointer.save = partialmethod(noting_step, ckptio.Checkpointer.save)
+
+
+def _record_scores():
+    """Note each score that the evaluator has worked out, and whether the checkpoint had one already."""
+    annotate = ckptio.annotate
+
+    def noting_score(url, step, metrics):
+        had_one = any(info.metrics for info in ckptio.list_checkpoints(url) if info.step == step)
+        _note("scores", {"step": step, "score": metrics["eval_loss"].item(), "had_one": had_one})
+        annotate(url, step, metrics=metrics)
+
+    ckptio.annotate = noting_score
 
 
 def _distribute():

@@ -117,8 +117,8 @@ def logged(folder, name):
 
 
 def ending(folder):
-    """All that a recipe leaves: the checkpoints with their contents, the scores and the log."""
-    result = {"scores": records(folder, "scores"), "checkpoints": []}
+    """All that a recipe leaves: the checkpoints with their contents and scores, and the log."""
+    result = {"checkpoints": []}
     for run in sorted(folder.glob("runs/*")):
         for info in ckptio.list_checkpoints(run):
             contents = None if info.abandoned else ckptio.load(run, step=info.step)
@@ -131,6 +131,13 @@ def ending(folder):
     return result
 
 
+def prune_what_a_late_kill_left(folder, deaths):
+    """A job prunes after a commit of its own. So a rerun that finds the last step committed leaves that to `gc`."""
+    if deaths[-1].startswith(("after save", "after create", "before delete")):
+        with chdir(folder):
+            assert main(["gc", "run.yaml", "--yes"]) == 0
+
+
 def assert_ends_as_uninterrupted(recipe, kills, uninterrupted, copy_after):
     """Returns the stages at which processes died."""
     *preparation, heading = RECIPES[recipe]
@@ -138,11 +145,13 @@ def assert_ends_as_uninterrupted(recipe, kills, uninterrupted, copy_after):
     folder = copy_after(*preparation, world=kills.world)
     deaths = follow_section(heading, folder, kills)
 
-    for rank in range(kills.world):
-        expected = {record["step"]: record for record in records(straight, f"steps-{rank}")}
-        steps = records(folder, f"steps-{rank}")
-        assert {record["step"] for record in steps} == expected.keys(), deaths
-        assert steps == [expected[record["step"]] for record in steps], deaths
+    # A rerun may do a step again, and must then do it the same.
+    for journal in ["scores", *(f"steps-{rank}" for rank in range(kills.world))]:
+        expected = {record["step"]: record for record in records(straight, journal)}
+        actual = records(folder, journal)
+        assert {record["step"] for record in actual} == expected.keys(), deaths
+        assert actual == [expected[record["step"]] for record in actual], deaths
+    prune_what_a_late_kill_left(folder, deaths)
     assert_same(ending(folder), ending(straight), f"after {deaths}")
     return deaths
 
@@ -218,8 +227,8 @@ def test_the_new_rate_applies_from_the_newest_checkpoint(uninterrupted):
 def test_the_evaluator_scores_each_checkpoint_and_the_best_stays(uninterrupted):
     folder = uninterrupted(EVALUATOR)
     scores = records(folder, "scores")
-    assert [step for step, _ in scores] == [3, 6, 9, 12]
-    best, _ = min(scores, key=lambda score: score[1])
+    assert [record["step"] for record in scores if not record["had_one"]] == [3, 6, 9, 12]
+    best = min(scores, key=lambda record: record["score"])["step"]
     assert kept(folder) == [best, 12]
 
 
