@@ -90,7 +90,8 @@ def unrestored_training(traces: TraceComparison) -> Iterator[ResumeFault]:
     ):
         name = update.straight.source
         is_its_first = update is next(each for each in traces.updates if each.straight.source == name)
-        if is_its_first and update.differs(lambda moment: moment.weights):
+        # An engine's optimizer owns the masters, so if it is missing, the weights differ too.
+        if is_its_first and not update.differs(lambda moment: moment.optimizer_state):
             yield ResumeFault(
                 "weights",
                 update.step,

@@ -120,7 +120,7 @@ def _is_class_of_script(cls: type) -> bool:
 
 @cache
 def _is_of_script(file: str) -> bool:
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), Path(__file__).parents[1])
+    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), str(Path(__file__).parents[1])]
     return not file.startswith("<frozen") and not any(map(Path(file).is_relative_to, libraries))
 
 
