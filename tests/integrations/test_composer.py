@@ -20,7 +20,7 @@ from torchmetrics import MeanMetric
 import ckptio
 from ckptio.integrations.composer import CkptioCallback
 from harness.ranks import CONTEXT, outcomes, run
-from tests.integrations import manual
+from tests.integrations import manual, resume_checks
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 
@@ -311,6 +311,23 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(1, example, tmp_path, [4, 6, 8])
+
+
+def with_composers_saver(folder, seed, epochs):
+    Trainer(
+        model=Regression(seed),
+        train_dataloader=manual.loader(),
+        max_duration=epochs,
+        run_name="run",
+        callbacks=[CkptioCallback(folder / "run")],
+        save_folder=str(folder / "own"),
+        save_overwrite=True,
+    ).fit()
+
+
+def test_check_resume_passes_and_spares_the_files_of_composers_saver(tmp_path):
+    resume_checks.check_passes(with_composers_saver, tmp_path, start=4)
+    assert sorted(os.listdir(tmp_path / "job" / "own")) == ["ep1-ba4-rank0.pt", "latest-rank0.pt"]
 
 
 def test_an_early_stopper_keeps_its_count_and_its_run_stays_ended(tmp_path):

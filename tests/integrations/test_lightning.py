@@ -8,7 +8,13 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, EMAWeightAveraging, LearningRateFinder
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    EarlyStopping,
+    EMAWeightAveraging,
+    LearningRateFinder,
+    ModelCheckpoint,
+)
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.plugins.precision import Precision
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
@@ -21,7 +27,7 @@ from torchmetrics import MeanMetric
 import ckptio
 from ckptio.integrations.lightning import CkptioCallback
 from harness.ranks import CONTEXT, free_port, outcomes, run
-from tests.integrations import manual
+from tests.integrations import manual, resume_checks
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 
@@ -369,6 +375,17 @@ def example(folder, seed, epochs):
 
 def test_the_manuals_example(tmp_path):
     manual.check_example(1, example, tmp_path, [4, 6, 8])
+
+
+def with_lightnings_saver(folder, seed, epochs):
+    saver = ModelCheckpoint(folder / "own", save_last="link", every_n_train_steps=1)
+    trainer = pl.Trainer(max_epochs=epochs, callbacks=[CkptioCallback(folder / "run"), saver], logger=False)
+    trainer.fit(Regression(seed), manual.loader())
+
+
+def test_check_resume_passes_and_spares_the_files_of_a_model_checkpoint(tmp_path):
+    resume_checks.check_passes(with_lightnings_saver, tmp_path, start=4)
+    assert sorted(os.listdir(tmp_path / "job" / "own")) == ["epoch=0-step=4.ckpt", "last.ckpt"]
 
 
 def test_a_run_that_has_stopped_early_trains_no_more(tmp_path):
