@@ -145,7 +145,7 @@ def _remarks(inventory: Inventory, commit: Commit, shown_metrics: list[str]) -> 
     remarks = {
         "pinned": inventory.note_on(commit).pinned,
         "abandoned": inventory.is_abandoned(commit),
-        "rolled back to": commit.rollback,
+        "rolled back to": commit.rollback and not inventory.is_abandoned(commit),
         "rescued": commit.rescued,
         "imported": commit.imported,
         "diverged (NaN or inf)": commit.diverged,

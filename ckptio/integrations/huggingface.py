@@ -311,7 +311,7 @@ class CkptioCallback(CheckpointCallback, TrainerCallback):  # type: ignore[misc]
         metric_by_step = {
             info.step: value
             for info in list_checkpoints(config.url, **access)
-            if not math.isnan(value := info.metrics.get(keep_best["metric"], math.nan))
+            if not info.abandoned and not math.isnan(value := info.metrics.get(keep_best["metric"], math.nan))
         }
         if metric_by_step:
             choose = max if keep_best["mode"] == "max" else min

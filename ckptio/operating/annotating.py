@@ -4,10 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ckptio.config import Config
 from ckptio.errors import ConfigError
 from ckptio.format.records import Commit, Note, stored_metrics
-from ckptio.operating.following import in_hand
+from ckptio.operating.arguments import checked_run
 from ckptio.saving.arguments import Metrics, check_metrics, check_step
 from ckptio.store.catalog import find
 from ckptio.store.locks import holding
@@ -40,13 +39,12 @@ def annotate(
         NotFoundError: No checkpoint of `step` has been committed, or it has been pruned.
         StorageError: The storage failed.
     """
-    config = Config.of({"url": url, "storage_options": storage_options, "timeout": timeout})
-    run = Run(config.url, config.storage_options, config.timeout)
+    run = checked_run(url, storage_options, timeout)
     step = check_step(step)
     if pin is not None and not isinstance(pin, bool):
         raise ConfigError(f"`pin` must be True or False, not {pin!r:.100}.")
     note = Note(metrics=stored_metrics(check_metrics(metrics)), pinned=pin)
-    amend(run, in_hand(run, step) or find(run, step), note)
+    amend(run, find(run, step), note)
 
 
 def amend(run: Run, commit: Commit, note: Note) -> bool:

@@ -8,12 +8,14 @@ from contextlib import closing
 from datetime import timedelta
 from typing import Any
 
-from ckptio.config import Config, parsers
+from ckptio.config import parsers
 from ckptio.errors import AccessDeniedError, ConfigError, CorruptError, StorageError
 from ckptio.format import names
 from ckptio.format.records import Commit
 from ckptio.log import log
+from ckptio.operating.arguments import checked_run
 from ckptio.saving.arguments import check_step
+from ckptio.store import in_hand
 from ckptio.store.catalog import CheckpointInfo
 from ckptio.store.leases import Claim, Lease
 from ckptio.store.locks import outlasts_sweeps
@@ -22,9 +24,6 @@ from ckptio.store.run import DEFAULT_TIMEOUT, Run
 
 _LONGEST_PAUSE = 2.0
 """Seconds between two looks at a run in which nothing has happened for a while."""
-
-_followers: list["_Follower"] = []
-"""Those of this process."""
 
 
 def follow(
@@ -52,23 +51,13 @@ def follow(
         ConfigError: An argument is wrong.
         StorageError: The storage has failed for as long as `timeout`.
     """
-    config = Config.of({"url": url, "storage_options": storage_options, "timeout": timeout})
-    run = Run(config.url, config.storage_options, config.timeout)
+    run = checked_run(url, storage_options, timeout)
     first_step = 0 if after is None else check_step(after) + 1
     try:
         patience = float("inf") if idle is None else parsers.seconds_or_zero(idle)
     except ValueError as error:
         raise ConfigError(f"Bad value for 'idle': got {idle!r:.100}. {error}") from None
     return _follow(run, first_step, patience)
-
-
-def in_hand(run: Run, step: int) -> Commit | None:
-    """The checkpoint of this step that a follower in this process has in hand."""
-    for follower in list(_followers):
-        commit = follower.in_hand
-        if commit and commit.step == step and follower.run.url == run.url:
-            return commit
-    return None
 
 
 def _follow(run: Run, first_step: int, patience: float) -> Generator[CheckpointInfo, None, None]:
@@ -82,7 +71,6 @@ class _Follower:
 
     def __init__(self, run: Run, first_step: int) -> None:
         self.run = run
-        self.in_hand: Commit | None = None
         self._first_step = first_step
         """Applies until the first checkpoint is taken. After a rollback, lower steps are new ones."""
         self._newest_listed = 0
@@ -95,17 +83,16 @@ class _Follower:
         self._lease = Lease(run, names.JOBS)
         self._claim: Claim | None = None
         self._may_write = True
-        _followers.append(self)
         atexit.register(self._lease.close)  # A script may end in the middle of its loop.
 
     def close(self) -> None:
-        _followers.remove(self)
+        in_hand.put_down(self)
         atexit.unregister(self._lease.close)
         self._lease.close()
 
     def take_next(self, patience: float) -> CheckpointInfo | None:
         """Put down the checkpoint in hand, and take the next. `None` if none comes for `patience` seconds."""
-        self.in_hand = None
+        in_hand.put_down(self)
         started = last_answer = time.monotonic()
         while True:
             try:
@@ -125,7 +112,7 @@ class _Follower:
             self._make_claim(Claim(attempt=commit.attempt, after=commit.sequence))
             if outlasts_sweeps(self.run, commit) and self.run.items(commit.attempt):
                 info = CheckpointInfo.of(self.run.url, commit, note_on(self.run, commit.attempt))
-                self.in_hand = commit
+                in_hand.take(self, self.run, commit)
                 self._taken.add(commit.attempt)
                 self._first_step = 0
                 return info

@@ -9,6 +9,7 @@ from typing import Any
 from ckptio.errors import CorruptError, NotFoundError, PrunedError, listed
 from ckptio.format.records import Commit, Note, Parent
 from ckptio.log import log
+from ckptio.store import in_hand
 from ckptio.store.inventory import Inventory, with_note
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
 
@@ -119,10 +120,6 @@ def list_checkpoints(
     ]
 
 
-def survey(run: Run) -> tuple[list[Commit]]:
-    return (Inventory.of(run).present,)
-
-
 def newest_commit(run: Run) -> Commit | None:
     """The commit with the highest number. `None` also if it is damaged or has just been deleted.
 
@@ -154,8 +151,11 @@ def candidates(run: Run, sequences: list[int], step: int | None = None) -> Itera
 
     Without `step` these are the newest and its ancestors; a branch that a rollback abandoned is not among
     them. With `step` they are its commits on that branch, and then the abandoned ones. Of each kind, those that
-    have diverged come last.
+    have diverged come last. But if a follower has the step in hand, no other can stand in for that checkpoint.
     """
+    if (followed := in_hand.of_step(run, step)) and followed.sequence in sequences:
+        yield from _finite_first(run, [followed], step)
+        return
     on_other_branches: dict[str, Commit] = {}
     yield from _finite_first(run, _newest_first(run, sequences, step, on_other_branches), step)
     yield from _finite_first(run, on_other_branches.values(), step)

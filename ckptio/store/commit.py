@@ -120,7 +120,7 @@ def _commit(
         sequences = run.sequences()
         for sequence, other in run.commits([s for s in sequences if s > head]).items():
             if isinstance(other, Commit) and other.rollback:
-                raise _rolled_back(run, pending.attempt, other)
+                raise rolled_back(run, pending.attempt.step, other)
             if isinstance(other, Commit) and other.attempt == attempt:
                 return other
             if isinstance(other, Commit) and _supersedes(other, pending):
@@ -184,7 +184,7 @@ def blaming_concurrent_writers(
                 others = run.commits([sequence for sequence in run.sequences() if sequence > lineage.head])
         for sequence, other in others.items():
             if isinstance(other, Commit) and other.rollback:
-                raise _rolled_back(run, attempt, other) from error
+                raise rolled_back(run, attempt.step, other) from error
             if isinstance(other, Commit) and not other.rescued and _job(other) != attempt.job:
                 raise _concurrent_writer(run, attempt, sequence) from error
         raise
@@ -213,9 +213,10 @@ def _job(commit: Commit) -> str | None:
     return attempt.job if attempt else None
 
 
-def _rolled_back(run: Run, attempt: names.Attempt, rollback: Commit) -> AlreadyExistsError:
+def rolled_back(run: Run, step: int, rollback: Commit) -> AlreadyExistsError:
+    """The error for a save of `step` by a job that began before a rollback."""
     return AlreadyExistsError(
-        f"{run.url} was rolled back to step {rollback.step} after this job had started, so step {attempt.step} "
+        f"{run.url} was rolled back to step {rollback.step} after this job had started, so step {step} "
         f"was not committed. Start the job again, and it resumes from step {rollback.step}."
     )
 

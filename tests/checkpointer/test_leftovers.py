@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import ckptio
+from ckptio.operating.rollback import roll_back
+from ckptio.store.run import Run
 from harness.ranks import run
 from tests.support.training import assert_same
 
@@ -58,8 +60,11 @@ def test_gradients_that_the_script_sets_once_stay(url):
     assert_same(fixed(url, 5), fixed(url.with_name("straight"), 5))
 
 
-def test_the_gradients_that_made_training_diverge_do_not_do_it_again(url, caplog):
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_the_gradients_that_made_training_diverge_do_not_do_it_again(url, caplog, rolls_back):
     job(url, 10, window=3, bad=(4, nan), keep_last=1)
+    if rolls_back:
+        roll_back(Run(url), 4)
     start, weights = job(url, 10, window=3)
     assert start == 4
     assert all(weight.isfinite().all() for weight in weights.values())

@@ -1,5 +1,6 @@
 import os
 import signal
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import ckptio
 from ckptio.integrations.dcp import Reader, Writer
+from ckptio.integrations.dcp.storage import known_heads
+from ckptio.operating.rollback import roll_back
 from ckptio.store.run import Run
 from harness.ranks import CONTEXT, Died, outcomes, run
 from tests.integrations import manual, resume_checks
@@ -355,6 +358,40 @@ def test_a_rollback_abandons_the_later_commits_even_if_they_were_pruned(tmp_path
     assert [info.step for info in ckptio.list_checkpoints(tmp_path)] == [10, 13]
     dcp.save({"step": 11}, storage_writer=Writer(tmp_path, step=11))
     assert Run(tmp_path).commit(5).abandoned == [2, 3, 4]
+
+
+@pytest.mark.parametrize("has_saved", [True, False])
+def test_a_running_job_does_not_undo_a_rollback(tmp_path, has_saved):
+    def save(step):
+        dcp.save({"step": step}, storage_writer=Writer(tmp_path, step=step))
+
+    def load():
+        state = {"step": None}
+        dcp.load(state, storage_reader=Reader(tmp_path))
+        return state["step"]
+
+    for step in (1, 2, 3):
+        save(step)
+    if not has_saved:
+        known_heads.clear()  # As in a job that has just been restarted.
+        assert load() == 3
+    roll_back(Run(tmp_path), 1)
+    with pytest.raises(CheckpointException, match="was rolled back to step 1 after this job had started"):
+        save(4)
+    assert load() == 1
+    save(2)
+    assert [info.step for info in ckptio.list_checkpoints(tmp_path) if not info.abandoned] == [1, 2]
+
+
+def test_a_dataclass_is_refused_since_dcp_has_no_live_object_to_restore_it_into(tmp_path):
+    with pytest.raises(CheckpointException, match="Progress"):
+        dcp.save({"progress": Progress(3)}, storage_writer=Writer(tmp_path))
+    assert not ckptio.list_checkpoints(tmp_path)
+
+
+@dataclass
+class Progress:
+    step: int
 
 
 def uncoordinated(url):

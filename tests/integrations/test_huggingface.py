@@ -16,6 +16,8 @@ from transformers import (
 
 import ckptio
 from ckptio.integrations.huggingface import CkptioCallback
+from ckptio.operating.rollback import roll_back
+from ckptio.store.run import Run
 from harness.ranks import CONTEXT, outcomes, run
 from tests.integrations import manual, resume_checks
 from tests.integrations import trainer_jobs as jobs
@@ -172,6 +174,16 @@ def test_the_best_model_is_kept_and_loaded_and_patience_is_remembered(url, outpu
     killed(1, job, url, output, at=5, **options)
     assert run(1, job, url, output, **options)[0]["end"] == whole["end"]
     assert steps(url) == [2, 6]
+
+
+def test_the_best_model_is_not_one_that_a_rollback_abandoned(url, output, tmp_path):
+    options = {"load_best_model_at_end": True, "lr_scheduler_type": "constant"}
+    run(1, job, url, output, **options)
+    ckptio.annotate(url, 6, metrics={"eval_loss": -1})
+    roll_back(Run(url), 2)
+    [shorter] = run(1, job, url, output, max_steps=4, **options)
+    [whole] = run(1, job, tmp_path / "other", output, max_steps=4, **options)
+    assert shorter["end"] == whole["end"]
 
 
 def test_another_world_size_is_refused_in_mid_epoch_unless_the_data_is_skipped(url, output):

@@ -9,6 +9,7 @@ from contextlib import closing
 from itertools import count
 
 import pytest
+import torch
 
 import ckptio
 from ckptio.backends.posix import PosixBackend
@@ -96,6 +97,27 @@ def test_after_a_rollback_it_goes_on_with_the_new_branch(cli, folder):
         (3, True)
     ]
     assert followed(folder) == [1, 2, 3]
+
+
+def test_load_and_export_take_the_one_in_hand_of_a_step_that_has_two(cli, folder, tmp_path):
+    def save_value(step, value):
+        with ckptio.Checkpointer(folder, state := {"x": torch.zeros(1)}) as checkpointer:
+            checkpointer.resume()
+            state["x"].fill_(value)
+            checkpointer.save(step)
+
+    def values(name):
+        ckptio.export(folder, tmp_path / name, step=2)
+        return [ckptio.load(folder, step=2)["x"].item(), torch.load(tmp_path / name)["x"].item()]
+
+    save_value(1, 10)
+    save_value(2, 20)
+    with closing(ckptio.follow(folder, after=1)) as follower:
+        assert next(follower).step == 2
+        cli("rollback", folder, "--step", 1)
+        save_value(2, 21)
+        assert values("in hand.pt") == [20, 20]
+    assert values("afterwards.pt") == [21, 21]
 
 
 def test_it_misses_nothing_when_a_rollback_is_undone(cli, folder, caplog):
@@ -194,3 +216,10 @@ def test_a_bad_argument_is_refused_by_the_call(folder, arguments):
     with pytest.raises(ckptio.ConfigError, match=r"step|idle"):
         ckptio.follow(folder, **arguments)
     assert not folder.exists()
+
+
+@pytest.mark.parametrize("call", [ckptio.follow, lambda url: ckptio.annotate(url, 1, pin=True)])
+def test_a_yaml_file_in_place_of_the_run_is_refused_by_the_call(tmp_path, call):
+    (tmp_path / "run.yaml").write_text("checkpoint: {url: runs/base}")
+    with pytest.raises(ckptio.ConfigError, match=r"run\.yaml is a file"):
+        call(tmp_path / "run.yaml")

@@ -28,7 +28,7 @@ from torch.futures import Future
 from ckptio.distributed.world import World, global_rank_and_size
 from ckptio.errors import CorruptError
 from ckptio.format.records import Commit
-from ckptio.integrations.dcp.storage import ONE_VALUE, Location, RunStorage, done
+from ckptio.integrations.dcp.storage import ONE_VALUE, Location, RunStorage, done, known_heads
 from ckptio.listeners import Listeners, log_load
 from ckptio.loading.restorer import Restorer
 from ckptio.state.load_context import LoadContext
@@ -187,6 +187,7 @@ class Reader(RunStorage, StorageReader):
         if not result:
             raise nothing_at(run)
         self.info = result.info
+        known_heads[run.url] = result.lineage.head
         if world.rank == 0:
             log_load("Loaded", result.info)
         return done(None)

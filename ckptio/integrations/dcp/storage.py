@@ -20,6 +20,12 @@ Location = str | os.PathLike[str]
 ONE_VALUE = "value"
 """The kind of an entry that DCP sees as one item, though it may be a dict."""
 
+known_heads: dict[str, int] = {}
+"""By URL, the number of the run's newest commit when this process last loaded from it or saved to it.
+
+A script makes a new `Writer` for each save, so only the process can tell that a rollback came after it began.
+"""
+
 
 class RunStorage:
     """The base of `Writer` and `Reader`."""

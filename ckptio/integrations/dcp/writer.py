@@ -31,13 +31,13 @@ from ckptio.config import KeepBest
 from ckptio.distributed.world import World, is_distributed
 from ckptio.errors import CheckpointError, ConfigError
 from ckptio.format.names import entry_name
-from ckptio.integrations.dcp.storage import ONE_VALUE, Location, RunStorage, done
+from ckptio.integrations.dcp.storage import ONE_VALUE, Location, RunStorage, done, known_heads
 from ckptio.listeners import Listeners
 from ckptio.retention.policy import abandoning_steps
 from ckptio.saving.arguments import Metrics, check_metrics
 from ckptio.saving.job import Job
-from ckptio.store.catalog import survey
-from ckptio.store.commit import Lineage
+from ckptio.store.commit import Lineage, rolled_back
+from ckptio.store.inventory import Inventory
 from ckptio.store.run import Run
 from ckptio.tensors.flatten import FlatState
 from ckptio.tensors.shards import Sharded, plain
@@ -109,11 +109,11 @@ class Writer(RunStorage, StorageWriter):
                 reply = _step_and_lineage(run, steps) if exchange.leads else None
                 step, lineage = exchange.broadcast(reply, tuple[int, Lineage])
             job.after_resume(lineage)
-            if (
-                job.pruner
-            ):  # A job that did not continue from later steps must not prune them, nor those before.
+            # A job that did not continue from later steps must not prune them, nor those before.
+            if job.pruner:
                 job.pruner.spare_up_to(max(lineage.abandoned, default=0))
             self.info = job.saver.save(step, lambda _: self._capture(plan, planner), self._metrics).result()
+        known_heads[run.url] = self.info.sequence or lineage.head
         return done([])
 
     def _capture(self, plan: SavePlan, planner: Any) -> FlatState:
@@ -134,7 +134,7 @@ class Writer(RunStorage, StorageWriter):
         if paths and values and values.keys() <= paths.keys():
             entries = _nested({paths[key]: value for key, value in values.items()})
 
-        flat = FlatState()
+        flat = FlatState(refuses_typed=True)
         flat.buffers = _Everything()
         for key, value in entries.items():
             if isinstance(value, Tensor | Sharded):
@@ -171,9 +171,14 @@ def _step_and_lineage(run: Run, steps: list[int | None]) -> tuple[int, Lineage]:
     """The step to save, and the commits that it does not descend from."""
     if len(set(steps)) > 1:
         raise ConfigError(f"The ranks gave their writers different steps: {sorted(set(steps), key=str)}.")
-    commits = survey(run)[0]
+    inventory = Inventory.of(run)
+    commits = inventory.present
     step = steps[0] if steps[0] is not None else max((commit.step + 1 for commit in commits), default=0)
-    return step, Lineage(max(run.sequences(), default=0), abandoning_steps(commits, step + 1))
+    known_head = known_heads.get(run.url, inventory.listing.head)
+    for commit in reversed(commits):
+        if commit.rollback and commit.sequence > known_head:
+            raise rolled_back(run, step, commit)
+    return step, Lineage(inventory.listing.head, abandoning_steps(commits, step + 1))
 
 
 def _without_shards(item: WriteItem) -> Sharded | None:

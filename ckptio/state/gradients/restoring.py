@@ -16,7 +16,7 @@ from ckptio.state.gradients import fsdp
 from ckptio.state.gradients.accumulation import GraphedGradients, is_pending, mark_restored
 from ckptio.state.load_context import LoadContext
 from ckptio.state.parameters import all_parameters, named_parameters
-from ckptio.store.catalog import newest_commit
+from ckptio.store.catalog import last_save
 from ckptio.store.read.checkpoint import Checkpoint
 from ckptio.tensors.finite import is_finite
 from ckptio.tensors.shards import as_leaf, is_dtensor
@@ -83,8 +83,8 @@ def _zero_what_diverged(gradients: list[Any], checkpoint: Checkpoint) -> None:
     spoilt = [part for part in local if not is_finite(part.coalesce().values() if part.is_sparse else part)]
     if not spoilt or checkpoint.commit.diverged:
         return
-    newest = newest_commit(checkpoint.run)
-    if newest and newest.diverged:
+    last = last_save(checkpoint.run)
+    if last and last.diverged:
         log.warning("The gradients in %s already held NaN or infinity, so they start from zero.", checkpoint)
         for part in spoilt:
             part.detach().zero_()
