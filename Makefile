@@ -93,7 +93,7 @@ bench: .venv/.bench
 bench-all: bench
 	$(BIN)/python -m benchmarks.storage tiny swarm giant bfloat16 transposed --only ckptio,raw,safe,torch.save
 	$(BIN)/python -m benchmarks.storage --s3 --latency 30 large
-	for name in overhead ranks recovery goodput nfs growth scale loaders formats convert command_line; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in overhead ranks recovery goodput nfs growth scale loaders formats convert transforms command_line; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 soak: .venv/.bench
 	$(BIN)/python -m benchmarks.soak
