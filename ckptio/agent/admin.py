@@ -45,7 +45,7 @@ def await_rescue(address: str, patience: float, timeout: float) -> protocol.Stat
     return None
 
 
-class Lease:
+class AgentLease:
     """The parts in an agent's memory, mapped into this process.
 
     While the lease lasts, a dead job's agent neither rescues nor exits. If this process dies, it takes both up again.

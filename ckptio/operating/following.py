@@ -17,7 +17,7 @@ from ckptio.operating.arguments import checked_run
 from ckptio.saving.arguments import check_step
 from ckptio.store import in_hand
 from ckptio.store.catalog import CheckpointInfo
-from ckptio.store.leases import Claim, Lease
+from ckptio.store.leases import Lease, LeaseClaim
 from ckptio.store.locks import outlasts_sweeps
 from ckptio.store.notes import note_on
 from ckptio.store.run import DEFAULT_TIMEOUT, Run
@@ -81,7 +81,7 @@ class _Follower:
         """By attempt, which a rollback commits a second time."""
         self._has_warned = False
         self._lease = Lease(run, names.JOBS)
-        self._claim: Claim | None = None
+        self._claim: LeaseClaim | None = None
         self._may_write = True
         atexit.register(self._lease.close)  # A script may end in the middle of its loop.
 
@@ -109,7 +109,7 @@ class _Follower:
     def _take_oldest(self) -> CheckpointInfo | None:
         """`None` if no checkpoint is waiting. After a failure it can be called again."""
         while commit := self._oldest_waiting():
-            self._make_claim(Claim(attempt=commit.attempt, after=commit.sequence))
+            self._make_claim(LeaseClaim(attempt=commit.attempt, after=commit.sequence))
             if outlasts_sweeps(self.run, commit) and self.run.items(commit.attempt):
                 info = CheckpointInfo.of(self.run.url, commit, note_on(self.run, commit.attempt))
                 in_hand.take(self, self.run, commit)
@@ -118,7 +118,7 @@ class _Follower:
                 return info
             del self._untaken[commit.sequence]
             self._warn_of_missed()
-        self._make_claim(Claim(after=self._newest_listed))
+        self._make_claim(LeaseClaim(after=self._newest_listed))
         return None
 
     def _oldest_waiting(self) -> Commit | None:
@@ -162,7 +162,7 @@ class _Follower:
                 self.run.url,
             )
 
-    def _make_claim(self, claim: Claim) -> None:
+    def _make_claim(self, claim: LeaseClaim) -> None:
         if claim == self._claim or not self._may_write:
             return
         try:

@@ -45,17 +45,17 @@ class OrphanedAgents:
         self._run = run
         self._job = job
         self.addresses: set[str] = set()
-        self.leases: list[admin.Lease] = []
+        self.leases: list[admin.AgentLease] = []
 
     def lease(self) -> list[PartCopy]:
-        """Lease those that are not leased yet, and give the parts of all."""
+        """AgentLease those that are not leased yet, and give the parts of all."""
         self._lease(protocol.addresses(self._run.url))
         return [copy for lease in self.leases for copy in lease.copies]
 
     def _lease(self, addresses: Iterable[str]) -> None:
         for address in sorted(set(addresses) - {lease.address for lease in self.leases}):
             try:
-                self.leases.append(admin.Lease(address, self._job, _PATIENCE_FOR_AN_AGENT))
+                self.leases.append(admin.AgentLease(address, self._job, _PATIENCE_FOR_AN_AGENT))
                 self.addresses.add(address)
             except TimeoutError:
                 log.warning("An earlier job's agent does not answer, so its snapshots are passed over.")
@@ -112,7 +112,7 @@ def own_saves(world: World, what: str, address: str) -> NearbySaves:
     with world.main.exchange(what) as exchange:
         copies: list[PartCopy] = []
         with suppress(OSError):
-            lease = admin.Lease(address, world.job, _PATIENCE_FOR_AN_AGENT)
+            lease = admin.AgentLease(address, world.job, _PATIENCE_FOR_AN_AGENT)
             copies = lease.copies
             lease.close()
         saves = _put_together(world, exchange.gather(holdings_of(world, copies), list[Holding]))

@@ -14,7 +14,7 @@ from ckptio.format.names import Attempt
 from ckptio.format.records import Commit, Note
 from ckptio.store import locks
 from ckptio.store.attempts import final_name
-from ckptio.store.leases import Claim, LeaseFile, parse_lease
+from ckptio.store.leases import LeaseClaim, LeaseFile, parse_lease
 from ckptio.store.notes import NoteFile, list_notes, read_notes, sum_up
 from ckptio.store.run import Run
 
@@ -103,7 +103,7 @@ class Listing:
         return self.sequences[-1] if self.sequences else 0
 
     @property
-    def claims(self) -> list[Claim]:
+    def claims(self) -> list[LeaseClaim]:
         """What the readers that are alive need."""
         return [lease.claim for lease in self.leases if not lease.has_run_out]
 

@@ -25,7 +25,7 @@ _NAME = re.compile(
 )
 
 
-class Claim(NamedTuple):
+class LeaseClaim(NamedTuple):
     """What a lease is for."""
 
     is_sweep: bool = False
@@ -41,7 +41,7 @@ class LeaseFile(NamedTuple):
 
     path: str
     owner: str
-    claim: Claim
+    claim: LeaseClaim
     has_run_out: bool
 
 
@@ -54,11 +54,11 @@ def parse_lease(folder: str, name: str, listed_at: float) -> LeaseFile | None:
     if not match:
         return None
     after = int(match["after"]) if match["after"] else None
-    claim = Claim(match["kind"] == "sweep", match["attempt"] or "", after)
+    claim = LeaseClaim(match["kind"] == "sweep", match["attempt"] or "", after)
     return LeaseFile(f"{folder}/{name}", match["owner"], claim, int(match["until"]) / 1000 < listed_at)
 
 
-def _name(claim: Claim, owner: str, until: float) -> str:
+def _name(claim: LeaseClaim, owner: str, until: float) -> str:
     parts = ["sweep" if claim.is_sweep else "reader", owner, f"until-{int(until * 1000)}"]
     if claim.after is not None:
         parts.append(f"after-{claim.after}")
@@ -77,7 +77,7 @@ class Lease:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         """Guards the next four attributes, and is held while a file is written."""
-        self._claim: Claim | None = None
+        self._claim: LeaseClaim | None = None
         self._paths: list[str] = []
         """The files that may exist, oldest first."""
         self._safe_until = float("inf")
@@ -85,7 +85,7 @@ class Lease:
         self._is_closed = threading.Event()
         self._thread = start_thread("ckptio-lease", self._renew_until_closed)
 
-    def claim(self, claim: Claim) -> None:
+    def claim(self, claim: LeaseClaim) -> None:
         """Make a claim in place of the last one."""
         with self._lock:
             self._claim = claim

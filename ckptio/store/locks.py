@@ -13,7 +13,7 @@ from ckptio.format import names, records
 from ckptio.format.records import Commit
 from ckptio.log import log
 from ckptio.store.attempts import delete
-from ckptio.store.leases import Claim, Lease, parse_lease
+from ckptio.store.leases import Lease, LeaseClaim, parse_lease
 from ckptio.store.run import Run
 
 COPIES = "copies"
@@ -31,7 +31,7 @@ def sweeping(run: Run, job: str | None = None) -> Iterator[Lease]:
     with closing(Lease(run, f"{names.JOBS}/{job}" if job else names.JOBS)) as lease:
         # A full disk has no room for the lock, and is when deleting matters most. `carry_out` makes up for it.
         with suppress(CheckpointError):
-            lease.claim(Claim(is_sweep=True))
+            lease.claim(LeaseClaim(is_sweep=True))
         yield lease
 
 
@@ -40,7 +40,7 @@ def holding(run: Run, *commits: Commit) -> Iterator[None]:
     """Keep checkpoints from being deleted. Raises `PrunedError` if it is too late for that."""
     with ExitStack() as leases:
         for commit in commits:
-            leases.enter_context(closing(Lease(run, names.JOBS))).claim(Claim(attempt=commit.attempt))
+            leases.enter_context(closing(Lease(run, names.JOBS))).claim(LeaseClaim(attempt=commit.attempt))
             if not outlasts_sweeps(run, commit):
                 raise PrunedError(f"Step {commit.step} of {run.url} has just been deleted.")
         yield

@@ -193,7 +193,9 @@ def _damaged_before_the_crash(url):
         checkpointer.save(2, durable=False).result()
 
         def is_sealed():
-            with closing(admin.Lease(*protocol.addresses(str(url)), checkpointer._world.job, 60)) as lease:
+            with closing(
+                admin.AgentLease(*protocol.addresses(str(url)), checkpointer._world.job, 60)
+            ) as lease:
                 return any(copy.summary.record_digest for copy in lease.copies)
 
         eventually(is_sealed)

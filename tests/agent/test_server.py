@@ -223,7 +223,7 @@ def test_a_dead_jobs_agent_serves_its_memory_until_it_is_dismissed(url):
         admin.dismiss(address)
         assert not admin.inquire(address, PATIENCE).orphaned
         assert job.crash()[0].orphaned and not job.agents[0].done()
-        with closing(admin.Lease(address, RESTART, PATIENCE)) as lease:
+        with closing(admin.AgentLease(address, RESTART, PATIENCE)) as lease:
             assert contents(lease) == {(1, rank): data(1, rank) for rank in job.ranks}
         admin.dismiss(address)
         assert job.agents[0].result(PATIENCE / 2) is None
@@ -242,8 +242,8 @@ def test_a_living_jobs_agent_lends_only_to_that_job(url):
         job.save(0, 1, durable=False)
         job.catch_up(0)
         with pytest.raises(ConnectionError):
-            admin.Lease(job.addresses[0], RESTART, PATIENCE)
-        with closing(admin.Lease(job.addresses[0], JOB, PATIENCE)) as lease:
+            admin.AgentLease(job.addresses[0], RESTART, PATIENCE)
+        with closing(admin.AgentLease(job.addresses[0], JOB, PATIENCE)) as lease:
             assert contents(lease) == {(1, 0): data(1, 0)}
 
 
@@ -256,7 +256,7 @@ def test_a_lease_pauses_the_rescue_and_the_grace_period_until_the_restart_dies(u
             assert gate.reached.wait(PATIENCE)
         job.hang_up()
         assert gate.reached.wait(PATIENCE)
-        with closing(admin.Lease(job.addresses[0], RESTART, PATIENCE)):
+        with closing(admin.AgentLease(job.addresses[0], RESTART, PATIENCE)):
             gate.opened.set()
             assert admin.await_rescue(job.addresses[0], patience=0.3, timeout=0.3) is None
             assert not job.commits() and not job.agents[0].done()
@@ -269,7 +269,7 @@ def test_an_agent_that_its_borrower_dismisses_rescues_nothing(url, monkeypatch):
     with LiveJob(url, 1) as job:
         job.save(0, 1, durable=False)
         job.hang_up()
-        with closing(admin.Lease(job.addresses[0], RESTART, PATIENCE)):
+        with closing(admin.AgentLease(job.addresses[0], RESTART, PATIENCE)):
             admin.dismiss(job.addresses[0])
             gate.opened.set()
             assert job.agents[0].result(PATIENCE / 2) is None
@@ -285,7 +285,7 @@ def test_narrowing_a_lease_frees_the_other_saves_memory(url):
             for rank in job.ranks:
                 job.save(rank, number, durable=False)
         assert job.crash()[0].memory == 4 * SIZE
-        with closing(admin.Lease(job.addresses[0], RESTART, PATIENCE)) as lease:
+        with closing(admin.AgentLease(job.addresses[0], RESTART, PATIENCE)) as lease:
             before = mappings()
             lease.narrow({attempt(2)})
             eventually(lambda: mappings() <= before - 4)  # Two parts, in the agent and here.
@@ -363,7 +363,7 @@ def test_a_replica_is_kept_only_if_it_has_arrived_intact(url, tmp_path, is_damag
         job.send_replica(1, job.seal(0, 1), content=b"flip" if is_damaged else None)
         error = job.receive(1).error
         assert "damaged on its way" in error[1] if is_damaged else error is None
-        with closing(admin.Lease(job.addresses[1], JOB, PATIENCE)) as lease:
+        with closing(admin.AgentLease(job.addresses[1], JOB, PATIENCE)) as lease:
             assert contents(lease) == ({} if is_damaged else {(1, 0): data(1, 0)})
         assert job.on_disk(1) == ([] if is_damaged else [1])
 
@@ -378,7 +378,7 @@ def test_a_replica_whose_buffer_is_reused_during_its_check_is_not_kept(url, tmp_
         job.catch_up(1)
         gate.opened.set()
         assert job.receive(1).error and not job.on_disk(1)
-        with closing(admin.Lease(job.addresses[1], JOB, PATIENCE)) as lease:
+        with closing(admin.AgentLease(job.addresses[1], JOB, PATIENCE)) as lease:
             assert not lease.copies
 
 
