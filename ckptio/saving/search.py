@@ -48,7 +48,7 @@ class OrphanedAgents:
         self.leases: list[admin.AgentLease] = []
 
     def lease(self) -> list[PartCopy]:
-        """AgentLease those that are not leased yet, and give the parts of all."""
+        """Lease those that are not leased yet, and give the parts of all."""
         self._lease(protocol.addresses(self._run.url))
         return [copy for lease in self.leases for copy in lease.copies]
 
