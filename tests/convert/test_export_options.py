@@ -197,6 +197,20 @@ def test_what_never_changed_keeps_its_bits_in_an_average(tmp_path):
     assert_same(exported(url, tmp_path / "out.safetensors", average_last=7), frozen)
 
 
+def test_an_optimizers_count_of_steps_is_neither_cast_nor_averaged(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    with ckptio.Checkpointer(tmp_path / "run", {"model": model, "adam": optimizer}, background=False) as ckpt:
+        for step in (900, 1001):
+            optimizer.state[model.bias]["step"].fill_(step)
+            ckpt.save(step)
+    ckptio.export(tmp_path / "run", tmp_path / "all.pt", dtype="bf16", average_last=2)
+    state = torch.load(tmp_path / "all.pt")["adam"]["state"]["bias"]
+    assert (state["step"].item(), state["exp_avg"].dtype) == (1001, torch.bfloat16)
+
+
 def test_the_command_says_which_steps_it_averaged(tmp_path, capsys):
     states = {step: {"w": torch.full((2,), float(step)), "epoch": step} for step in (10, 20, 30)}
     url = save_history(tmp_path / "run", states)

@@ -101,6 +101,8 @@ class Selection:
         if self.rank is not None and self.tags.get(name) == "buffer":
             copy = self._copy(self.checkpoint, name)  # A torch file is planned with the first rank's buffers.
         newest = WholeTensor(name, copy)
+        if self._is_step_count(name):
+            return ExportTensor((newest,), copy.dtype)
         dtype = self.dtype if self.dtype and copy.dtype in _FLOATS else copy.dtype
         if not self._older or copy.dtype not in _AVERAGED:
             return ExportTensor((newest,), dtype)
@@ -108,6 +110,13 @@ class Selection:
         if identity not in self._averages:
             self._averages[identity] = ExportTensor((newest, *self._counterparts(newest)), dtype)
         return self._averages[identity]
+
+    def _is_step_count(self, name: str) -> bool:
+        """torch's optimizers count their steps in a floating-point tensor. In bfloat16 that would stop at 256."""
+        if not name.endswith("/step"):
+            return False
+        entry = self.checkpoint.entries.get(name.rpartition("/state/")[0])
+        return entry is not None and entry.kind == "optimizer"
 
     def _plan_averages(self) -> None:
         """See that the checkpoints have the same tensors to average, and settle the value of those that are tied."""
