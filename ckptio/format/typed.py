@@ -105,6 +105,14 @@ def set_field(value: Any, name: str, item: Any) -> None:
         object.__setattr__(value, name, item)
 
 
+def with_attributes(cls: Any, attributes: dict[str, Any]) -> Any:
+    """A new dataclass or namespace. No `__init__` runs."""
+    value = SimpleNamespace.__new__(cls) if issubclass(cls, SimpleNamespace) else object.__new__(cls)
+    for key, item in attributes.items():
+        set_field(value, key, item)
+    return value
+
+
 def contents_of(value: Any) -> Any:
     """The data in a typed value. A config's interpolations and `???` stay as they are written."""
     kind = kind_of(type(value))

@@ -3,6 +3,7 @@
 A checkpoint has the name of each class only as a check. Nothing is imported, and no `__init__` runs.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, fields
 from functools import cached_property
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ckptio.errors import listed
+from ckptio.format.names import escape
 from ckptio.format.typed import (
     CONFIG,
     DATACLASS,
@@ -23,7 +25,7 @@ from ckptio.format.typed import (
     fields_of,
     kind_of,
     member_named,
-    set_field,
+    with_attributes,
 )
 from ckptio.format.values import TypedNotes
 from ckptio.log import log
@@ -187,10 +189,12 @@ class Rebuilder(TypedRebuilder):
             return member
         own = fields_of(live) if type(live) is cls else {}
         if kind == NAMESPACE:
-            return _with_attributes(cls, own | contents)
+            return with_attributes(cls, own | contents)
 
         declared = declared_fields(cls)
         if lost := [key for key in contents if key not in declared and key not in extra]:
+            in_any_item = re.sub(r"/[0-9]+(?=/|$)", "/*", name)  # A list may be long.
+            self._context.misfits.unfit.update(f"{in_any_item}/{escape(key)}" for key in lost)
             raise _DoesNotFit(
                 f"has the field {listed(map(repr, lost))} there, which {cls.__name__} lacks (keep the field, so "
                 "that its value is not lost)"
@@ -203,7 +207,7 @@ class Rebuilder(TypedRebuilder):
         kept = {
             key: item for key, item in own.items() if not isinstance(getattr(cls, key, None), cached_property)
         }
-        return _with_attributes(cls, kept | contents)
+        return with_attributes(cls, kept | contents)
 
     def _values_of_added(self, cls: Any, added: list[str], own: dict[str, Any], name: str) -> dict[str, Any]:
         """For fields that the checkpoint lacks: what the live value has, or else their defaults."""
@@ -247,13 +251,6 @@ def _config(contents: Any, live: Any) -> Any:
     except OmegaConfBaseException as error:
         complaint = str(error).partition("\n")[0]
         raise _DoesNotFit(f"cannot take what was saved under {error.full_key!r} ({complaint})") from None
-
-
-def _with_attributes(cls: Any, attributes: dict[str, Any]) -> Any:
-    value = SimpleNamespace.__new__(cls) if issubclass(cls, SimpleNamespace) else object.__new__(cls)
-    for key, item in attributes.items():
-        set_field(value, key, item)
-    return value
 
 
 def _defaults(cls: Any, keys: Collection[str]) -> dict[str, Any]:

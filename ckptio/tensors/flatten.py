@@ -22,7 +22,7 @@ from ckptio.errors import CheckpointError
 from ckptio.format import records, typed
 from ckptio.format.dtypes import ITEM_SIZE
 from ckptio.format.names import entry_key, entry_name, escape
-from ckptio.format.values import MAX_DEPTH, TYPED, Encoder
+from ckptio.format.values import MAX_DEPTH, TYPED, Encoder, TypedNotes
 from ckptio.tensors.composite import take_apart
 from ckptio.tensors.leaves import LeafColumns, Leaves
 from ckptio.tensors.shards import (
@@ -75,6 +75,14 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and tensor.dtype in DTYPE_NAMES and not tensor.is_nested
 
 
+class StoredTyped:
+    """A typed value that was decoded without its class, and is to be encoded again as it was."""
+
+    def __init__(self, notes: TypedNotes, contents: Any) -> None:
+        self.notes = notes
+        self.contents = contents
+
+
 class TypedEncoder(Encoder):
     """Adds dataclasses, enums and the like, if it is told that their load will have the classes."""
 
@@ -87,6 +95,9 @@ class TypedEncoder(Encoder):
     def other(self, value: Any, name: str, depth: int) -> Any:
         if value is WITHHELD_VALUE:
             return [TYPED, typed.WITHHELD, "", None]
+        if isinstance(value, StoredTyped):
+            kind, class_name, extra = value.notes
+            return [TYPED, kind, class_name, self.encode(value.contents, name, depth + 1), *extra]
         if self.takes_typed and (kind := _typed_kind(value)):
             return self.typed(kind, value, name, depth)
         return super().other(value, name, depth)

@@ -50,9 +50,10 @@ def test_every_documented_tag_is_in_some_run():
     tags = {"ordered", "counter", *re.findall(r'`\["(\w+)"', values)}
     types = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| `\w.*?\|", values, re.M)[1:]))
     stored = "".join(path.read_text() for path in VERSION1.glob("*/step-*/node-*.json"))
-    assert {tag for tag in tags if f'["{tag}"' not in stored} <= {"cuda"}  # Writing that takes a GPU.
+    # The first takes a GPU to write, and the second is newer than these runs.
+    assert {tag for tag in tags if f'["{tag}"' not in stored} == {"cuda", "typed"}
     assert len(types) == 11
-    assert {name for name in types if f'["torch","{name}"' not in stored} == {"number"}  # So does this.
+    assert {name for name in types if f'["torch","{name}"' not in stored} == {"number"}  # It takes a GPU.
 
 
 def job(url, writing):

@@ -254,6 +254,15 @@ def test_state_dicts_groups_and_extra_state_hold_them_and_each_save_sees_changes
     assert state["optimizer"].state[state["model"][0].weight]["last"].loss.item() == 1
 
 
+def test_groups_that_hold_them_may_be_joined(tmp_path):
+    model = nn.Linear(1, 1)
+    groups = [{"params": [each], "phase": Phase.TRAIN} for each in model.parameters()]
+    save(tmp_path, {"model": model, "optimizer": torch.optim.SGD(groups)})
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "phase": Phase.WARM}])
+    ckptio.load(tmp_path, {"model": model, "optimizer": optimizer})
+    assert optimizer.param_groups[0]["phase"] is Phase.TRAIN
+
+
 def test_what_is_no_data_is_refused_by_name(tmp_path):
     with pytest.raises(ckptio.CheckpointError, match=r"'args/func'.*no code"):
         save(tmp_path, {"args": Namespace(func=print)})
@@ -297,6 +306,24 @@ def test_they_take_the_plain_data_of_a_torch_file(tmp_path):
     ckptio.load(tmp_path / "old.pt", state)
     assert asdict(progress) == asdict(Old(7, Phase.TRAIN, [Result(1)])) and progress.history == [Result(1)]
     assert (state["args"].lr, state["best"].step) == (0.1, 6) and state["level"] is Level.HIGH
+
+
+@pytest.mark.parametrize("way", ["direct", "renamed", "imported"])
+def test_a_torch_file_may_hold_them_if_torch_is_told_their_classes(tmp_path, way):
+    def build(number, phase):
+        tensor = torch.full((2,), number)
+        return Namespace(best=Best(tensor + 1), last=Result(tensor + 2, phase), seen={phase: number})
+
+    source = tmp_path / "old.pt"
+    torch.save({"old" if way == "renamed" else "args": build(1, Phase.TRAIN), "epoch": 1}, source)
+    args = build(0, Phase.WARM)
+    with torch.serialization.safe_globals([Namespace, Best, Result, Phase]):
+        if way == "imported":
+            assert main(["import", str(source), str(tmp_path / "run")]) == 0
+            source = tmp_path / "run"
+        ckptio.load(source, {"args": args}, rename={"old/": "args/"} if way == "renamed" else None)
+    assert (args.best.loss.tolist(), args.last.step.tolist()) == ([2, 2], [3, 3])
+    assert args.last.phase is Phase.TRAIN and args.seen == {Phase.TRAIN: 1}
 
 
 def _by_rank(url):

@@ -9,8 +9,8 @@ import re
 import struct
 import zipfile
 import zlib
-from collections import OrderedDict
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from ckptio._compat import weights_only
-from ckptio._compat.state_dicts import get_metadata, with_metadata
 from ckptio.convert.foreign.source import Excerpt, Extent, FindPiece, SourceFolder, Unreadable, UnreadTensor
 from ckptio.errors import CheckpointError
+from ckptio.format import typed
 from ckptio.format.records import METADATA_LIMIT
 from ckptio.tensors.flatten import DTYPE_NAMES, is_dense
 
@@ -195,12 +195,19 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """A copy of nested dicts, lists and tuples, with `change` applied to each tensor."""
+    """A copy of nested containers and typed values, with `change` applied to each tensor."""
     if isinstance(value, Tensor):
         return change(value)
-    if type(value) in (dict, OrderedDict):
-        changed = type(value)((key, _map_tensors(item, change)) for key, item in value.items())
-        return with_metadata(changed, get_metadata(value))
+    if isinstance(value, dict):
+        changed = copy(value)  # This keeps its class, and what torch has noted on a state dict.
+        for key, item in value.items():
+            changed[key] = _map_tensors(item, change)
+        return changed
     if type(value) in (list, tuple):
         return type(value)(_map_tensors(item, change) for item in value)
+    kind = typed.kind_of(type(value))
+    if kind == typed.NAMED_TUPLE:
+        return tuple.__new__(type(value), _map_tensors(list(value), change))
+    if kind in typed.WITH_FIELDS:
+        return typed.with_attributes(type(value), _map_tensors(typed.fields_of(value), change))
     return value

@@ -15,11 +15,12 @@ from ckptio.format import records
 from ckptio.format.names import entry_name
 from ckptio.format.records import Commit, Copy, Entry, Index, Table
 from ckptio.format.regions import Region, Shape, whole
+from ckptio.format.values import TypedNotes
 from ckptio.state.load_context import LoadContext
 from ckptio.store.read.checkpoint import Checkpoint, Located
 from ckptio.store.read.reader import CheckpointReader
 from ckptio.tensors.decoding import TorchDecoder
-from ckptio.tensors.flatten import DTYPE_NAMES, FlatState, InlineEncoder
+from ckptio.tensors.flatten import DTYPE_NAMES, FlatState, InlineEncoder, StoredTyped
 
 WEIGHTS = "model"
 """The entry that a bare state dict becomes."""
@@ -43,7 +44,10 @@ class _CompositeTensor:
 
 
 class _UnreadDecoder(TorchDecoder):
-    """Leaves a sparse or quantized tensor in parts, since those have not been read."""
+    """Leaves a sparse or quantized tensor in parts, since those have not been read, and a typed value as it is."""
+
+    def typed(self, notes: TypedNotes, contents: Any, name: str) -> Any:
+        return StoredTyped(notes, contents)
 
     def torch(self, kind: str, parts: Any) -> Any:
         if kind == _UNREADABLE:

@@ -102,10 +102,8 @@ def plan_settings(
     def settings() -> dict[str, Any]:
         values = [get() for get in getters]
         # The trees are equal, but they do not show the values of tensors that were on a device.
-        if (
-            len(values) > 1
-            and len({records.encode(InlineEncoder().encode(each, name)) for each in values}) > 1
-        ):
+        encoder = InlineEncoder(takes_typed=True)
+        if len(values) > 1 and len({records.encode(encoder.encode(each, name)) for each in values}) > 1:
             raise StateMismatchError(f"{context.checkpoint} does not fit: {_joins_unlike(name, keys)}.")
         first: dict[str, Any] = values[0]
         return first
