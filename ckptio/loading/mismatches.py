@@ -82,10 +82,7 @@ def _without_other_stages(checkpoint: Checkpoint, names: list[str]) -> list[str]
 def _describe_unclaimed(checkpoint: Checkpoint, names: list[str], is_alone: bool) -> list[str]:
     problems = []
     if entries := [name for name in names if name in checkpoint.paths]:
-        problems.append(
-            f"the checkpoint has {listed(map(repr, entries))}, which `state` lacks (to drop it on purpose, "
-            f"call resume(skip={entries[:8]!r}))"
-        )
+        problems.append(f"the checkpoint has {listed(map(repr, entries))}, which `state` lacks")
     if keys := [name for name in names if name not in checkpoint.paths]:
         problem = f"the checkpoint has {listed(map(repr, keys))}, which nothing here has"
         if is_alone:
@@ -111,4 +108,16 @@ def _unused_pattern_error(checkpoint: Checkpoint, pattern: UnusedPattern) -> Con
     )
     return ConfigError(
         f"{text!r} in `{option}` {what} {checkpoint}. The nearest are {listed(map(repr, nearest)) or 'none'}."
+        + _spelling_hint(pattern)
     )
+
+
+def _spelling_hint(pattern: UnusedPattern) -> str:
+    """A sentence about a common slip, or else an empty string."""
+    option, text, names = pattern
+    if option == "rename":
+        return " `rename` takes plain prefixes, with no `*`." if "*" in text else ""
+    submodule = text.rstrip(".") + "."
+    if option != "only" and any(name.startswith(submodule) for name in names):
+        return f" For all of a submodule, write {submodule + '*'!r}."
+    return ""

@@ -9,6 +9,7 @@ from typing import Any
 
 from ckptio.format.names import entry_key
 from ckptio.format.regions import Shape
+from ckptio.state.entries import OWN_ENTRIES
 from ckptio.state.load_context import LoadContext
 from ckptio.state.misfits import Misfits, can_grow
 
@@ -29,23 +30,43 @@ class LoadCaller(Enum):
 
 
 def advice(caller: LoadCaller, context: LoadContext, misfits: Misfits, unclaimed: Collection[str]) -> str:
-    """A sentence with the options that would resolve a mismatch, or "" if none would."""
+    """The lines with the options that would resolve a mismatch, or "" if none would."""
     if caller is LoadCaller.OTHER:
         return ""
     options = _options(context, misfits, unclaimed)
     if not options:
+        return ""
+    if caller is not LoadCaller.RESUME and _would_load_nothing(context, options):
         return ""
     if caller is LoadCaller.LOAD:
         arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
         return f"If that is meant, add to the call: {arguments}"
     if caller is LoadCaller.LOAD_PATH:
         return f"If that is meant, add to `load_options`: {options!r}"
-    entries = context.checkpoint.paths.keys() | context.live_entries
-    if options.keys() == {"skip"} and entries.issuperset(options["skip"]):
-        return ""  # `resume` can skip those itself, as the problems have said.
-    return (
-        f"To go on from it, start a new `url` with this run as `load_path`, and `load_options`: {options!r}"
-    )
+    sentences = []
+    entries = _entries_to_skip(context, misfits, unclaimed)
+    if entries:
+        sentences.append(f"To leave out what does not fit, call resume(skip={entries!r}).")
+    if not entries or options.keys() != {"skip"}:
+        sentences.append(
+            f"To go on from it, start a new `url` with this run as `load_path`, and `load_options`: {options!r}"
+        )
+    return "\n".join(sentences)
+
+
+def _would_load_nothing(context: LoadContext, options: Mapping[str, Any]) -> bool:
+    """Such options would only silence the error."""
+    wanted = (context.live_entries - OWN_ENTRIES) & {*context.claimed, *context.misfits.missing}
+    return options.keys() == {"skip"} and all(is_within(name, options["skip"]) for name in wanted)
+
+
+def _entries_to_skip(context: LoadContext, misfits: Misfits, unclaimed: Collection[str]) -> list[str]:
+    """The `skip` for `resume`, which takes whole entries only. It is empty if that would not do."""
+    names = {*misfits.missing, *misfits.unfit, *misfits.larger, *unclaimed}
+    entries = names & (context.checkpoint.paths.keys() | context.live_entries)
+    if misfits.needs_cast or not all(is_within(name, entries) for name in names):
+        return []
+    return sorted(entries)
 
 
 def _options(context: LoadContext, misfits: Misfits, unclaimed: Collection[str]) -> dict[str, Any]:
@@ -67,7 +88,9 @@ def _options(context: LoadContext, misfits: Misfits, unclaimed: Collection[str])
     ]
     unresolved = {*misfits.missing, *unclaimed} - resolved
     to_skip = {*unresolved, *found.unfit, *(_swapped(name, renames, context) for name in left_over)}
-    to_skip = _without_followers(to_skip, parameters={*to_skip, *moves, *moves.values(), *found.larger})
+    to_skip = _without_followers(to_skip, parameters={*to_skip, *moves, *moves.values()})
+    # State that has the wrong shape grows with its parameter. State that was never saved does not.
+    to_skip = _without_followers(to_skip, parameters=found.larger) | (to_skip & unresolved)
 
     known = {*checkpoint.tensors, *context.claimed, *missing} - moves.keys()
     options = {
@@ -124,16 +147,19 @@ def _count_with_prefix(prefix: str, names: Iterable[str]) -> int:
 
 
 def _likely_swaps(saved: Collection[str], wanted: Collection[str]) -> list[tuple[str, str]]:
-    """Pairs of prefixes after which a saved name and a wanted one end alike, the most frequent and shortest first."""
+    """Pairs of prefixes after which a saved name and a wanted one end alike, the most frequent and shallow first.
+
+    Where those are equal, as for a model and its average, the one that was saved first leads.
+    """
     by_ending: dict[str, list[str]] = {}
     for name in sorted(wanted):
         for prefix in _prefixes(name):
             by_ending.setdefault(name[len(prefix) :], []).append(prefix)
     votes: Counter[tuple[str, str]] = Counter()
-    for name in islice(sorted(saved), 0, None, len(saved) // _MOST_SAMPLED + 1):
+    for name in islice(saved, 0, None, len(saved) // _MOST_SAMPLED + 1):
         for old in _prefixes(name):
             votes.update((old, new) for new in by_ending.get(name[len(old) :], ())[:_MOST_SAMPLED])
-    return sorted(votes, key=lambda swap: (-votes[swap], len(swap[0])))[:_MOST_SAMPLED]
+    return sorted(votes, key=lambda swap: (-votes[swap], len(list(_prefixes(swap[0])))))[:_MOST_SAMPLED]
 
 
 def _prefixes(name: str) -> Iterator[str]:

@@ -27,6 +27,7 @@ from ckptio.state.load_context import RANDOM as RANDOM
 from ckptio.state.load_context import LoadContext
 from ckptio.state.modules.module_state import ParameterNames
 from ckptio.state.modules.walks import ModuleWalks
+from ckptio.state.rebuilding import Rebuilder
 from ckptio.tensors.flatten import FlatState, Inline, Targets, flatten_tensors, is_dense
 from ckptio.tensors.shards import Sharded
 
@@ -248,11 +249,12 @@ class State:
         if lacking := sorted(names - stored_names):
             context.problems.append(
                 f"the checkpoint has no entry {listed(map(repr, lacking))} (it has "
-                f"{listed(repr(name) for name in stored_names if name != RANDOM)}; to leave one as it is, "
-                f"pass skip=[{lacking[0]!r}])"
+                f"{listed(repr(name) for name in stored_names if name not in OWN_ENTRIES)})"
             )
             self.note_missing(context, lacking)
-            return lambda: None
+            # The rest is planned all the same, so that one error tells all that does not fit.
+            tensors = {name: tensor for name, tensor in tensors.items() if name in stored_names}
+            handlers = _plannable(handlers, set(lacking))
 
         context.homes.owners = weight_owners(self.handlers)
         _plan_tensors(context, tensors)
@@ -286,6 +288,15 @@ def is_skipped(name: str, skip: Collection[str]) -> bool:
     return bool(name)
 
 
+def _plannable(handlers: list[StateHandler], lacking: Collection[str]) -> list[StateHandler]:
+    """Those that can be planned without the `lacking` entries. An optimizer needs its modules, and an engine all."""
+    absent = [handler for handler in handlers if handler.name in lacking]
+    plannable = [handler for handler in handlers if handler.name not in lacking and not handler.is_engine]
+    if any(handler.is_engine or handler.as_module() is not None for handler in absent):
+        return [handler for handler in plannable if handler.as_optimizer() is None]
+    return plannable
+
+
 def _plan_tensors(context: LoadContext, tensors: Mapping[str, Any]) -> None:
     targets = Targets()
     targets.add_tensors(tensors)
@@ -302,7 +313,9 @@ def _plan_handlers(load: LoadScope, handlers: list[StateHandler]) -> dict[str, C
     for handler in sorted(handlers, key=attrgetter("restore_order")):
         stored_kind = load.stored_kind(handler.name)
         if handler.accepts(stored_kind):
-            steps[handler.name] = handler.plan_restore(load)
+            # The entry's own object shows the classes of the typed values in its state.
+            rebuilder = Rebuilder(load.context, [handler.value])
+            steps[handler.name] = rebuilder.plan(partial(handler.plan_restore, load))
         else:
             load.context.problems.append(
                 f"{handler.name!r} is of the kind {handler.kind!r} here and {stored_kind!r} there"

@@ -21,7 +21,6 @@ from ckptio.format.values import TYPED
 from ckptio.state.holdings import held, is_data_source, weights_of
 from ckptio.state.load_checks import watch_unsaved, watching_untaken
 from ckptio.state.load_context import LoadContext
-from ckptio.state.rebuilding import Rebuilder
 from ckptio.state.rng import generators, randomness
 from ckptio.state.value_planner import tensor_names
 from ckptio.tensors.shards import is_dtensor
@@ -102,14 +101,9 @@ def _plan(
         with suppress(Exception):  # It may have no state until it has been loaded or used.
             live = access.get()
     dtensors = cache(lambda: list(filter(is_dtensor, weights_of(value))))
-
-    def plan_state() -> Callable[[], Any]:
-        keep_own = only_key is None
-        return context.restore(
-            name, live, resizable=lambda _: True, keep_own=keep_own, dtensors=dtensors
-        ).result
-
-    get_restored = Rebuilder(context, [value]).plan(plan_state)
+    _, get_restored = context.restore(
+        name, live, resizable=lambda _: True, keep_own=only_key is None, dtensors=dtensors
+    )
     check_unsaved = watch_unsaved(context, name, live, access.get)
 
     def apply() -> None:

@@ -224,7 +224,7 @@ def test_the_prefixes_of_wrappers_are_dropped(tmp_path, prefix):
         (lambda saved: saved["model"].update({"up.bias": torch.ones(3)}), r"\(10,\) here and \(3,\) there"),
         (lambda saved: saved["model"].update({"up.bias": torch.ones(10).long()}), "float32 here and int64"),
         (lambda saved: saved["model"].update({"up.bias": 5}), "up.bias"),
-        (lambda saved: saved.update(scaler={"scale": 2.0}), r"skip=\['scaler'\]"),
+        (lambda saved: saved.update(scaler={"scale": 2.0}), r"'skip': \['scaler'\]"),
         (lambda saved: saved.update(model=3), "a module here"),
         (lambda saved: saved.pop("model"), "no entry 'model'"),
         (lambda saved: saved["optimizer"]["param_groups"].pop(), r"\[2, 2\] parameters here and \[2\] there"),
@@ -254,7 +254,7 @@ def test_patterns_skip_parts_of_a_foreign_source_but_not_of_the_run(tmp_path):
         return state
 
     source, first, second = save_as("safetensors", Net(1), tmp_path), build(2), build(3)
-    with pytest.raises(ckptio.StateMismatchError, match=r"skip=\['ema/\*'\]"):
+    with pytest.raises(ckptio.StateMismatchError, match=r"'skip': \['ema'\]"):
         resume(tmp_path / "run", source, first, skip=["model/up.*"])
     resume(tmp_path / "run", source, first, skip=["model/up.*", "ema/*"])
     assert_same(first["model"].down.weight, Net(1).down.weight)

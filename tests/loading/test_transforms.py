@@ -1,7 +1,7 @@
 """`load` with `skip`, `rename` and `grow`, in one process."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 import numpy as np
 import pytest
@@ -124,6 +124,8 @@ def with_parts(**parts):
         lambda: {"model": with_parts(head=None, probe=nn.Linear(6, 9))},
         lambda: {"model": with_parts(down=None, **{"down[0]": nn.Linear(10, 6), "new*": nn.Linear(1, 1)})},
         lambda: {"model": Tagger(2), "probe": nn.Linear(6, 9)},
+        lambda: {"model": Tagger(2, words=8), "probe": nn.Linear(6, 9), "epoch": 0},
+        lambda: {"student": Student(2), "probe": nn.Linear(6, 9)},
     ],
 )
 def test_following_the_suggestions_ends_in_a_load(saved, sources, kind, build):
@@ -141,7 +143,8 @@ def test_following_the_suggestions_ends_in_a_load(saved, sources, kind, build):
     ("arguments", "complaint"),
     [
         ({"skip": ["model/haed.*"]}, r"'model/haed.\*' in `skip` matches no name.*model/head\."),
-        ({"skip": ["model/head"]}, "matches no name.*model/head.bias"),
+        ({"skip": ["model/head"]}, r"matches no name.*model/head.bias.*write 'model/head\.\*'"),
+        ({"rename": {"model/*": "net/*"}}, "takes plain prefixes"),
         ({"grow": ["embed.weight"]}, "in `grow` matches no name.*model/embed.weight"),
         ({"rename": {"modle/": "net/"}}, "'modle/' in `rename` begins no name.*'model'"),
         ({"rename": {"model/up.": "model/down."}}, "both 'model/up.weight' and 'model/down.weight'"),
@@ -307,3 +310,44 @@ def test_an_object_with_its_own_state_dict_gets_a_whole_one(tmp_path):
     expected = weights(Tagger(1)) | {key: before[key] for key in ("head.weight", "head.bias")}
     expected["embed.weight"] = torch.cat([expected["embed.weight"], before["embed.weight"][5:]])
     assert_same(average.state_dict(), {"shadow": expected, "updates": 7})
+
+
+def test_a_model_is_suggested_before_its_average_and_to_skip_all_is_not(tmp_path):
+    url = save(tmp_path, {"model": Tagger(1), "ema": Tagger(2)})
+    with pytest.raises(ckptio.StateMismatchError) as caught:
+        ckptio.load(url, {"student": Student(3)})
+    assert suggested(caught.value) == {"rename": INTO_STUDENT}
+    with pytest.raises(ckptio.StateMismatchError, match="no entry 'probe'") as caught:
+        ckptio.load(url, {"probe": nn.Linear(1, 1)})
+    assert "skip" not in str(caught.value)
+
+
+def test_a_weight_that_is_untied_and_grown_is_suggested_a_fresh_state(tmp_path):
+    def build(words, tied):
+        model = Tagger(words, words=words, classes=words)
+        if tied:
+            model.head.weight = model.embed.weight
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    old, state = build(5, tied=True), build(8, tied=False)
+    with pytest.raises(ckptio.StateMismatchError) as caught:
+        ckptio.load(save(tmp_path, old), state)
+    ckptio.load(tmp_path, state, **suggested(caught.value))
+    assert_same(state["model"].head.weight[:5], old["model"].embed.weight)
+
+
+def test_a_removed_field_is_suggested_for_all_items_of_a_list(tmp_path):
+    Old, New = make_dataclass("Result", ["step", "loss"]), make_dataclass("Result", ["step"])
+    url = save(tmp_path, {"history": [Old(step, 0.5) for step in range(40)]})
+    state = {"history": [New(0)]}
+    with pytest.raises(ckptio.StateMismatchError) as caught:
+        ckptio.load(url, state)
+    ckptio.load(url, state, **suggested(caught.value))
+    assert state["history"] == [New(step) for step in range(40)]
+
+
+def test_a_rename_need_not_mention_the_prefix_of_ddp(tmp_path):
+    torch.save({f"module.{key}": each for key, each in Tagger(1).state_dict().items()}, tmp_path / "ddp.pt")
+    student = Student(2)
+    ckptio.load(tmp_path / "ddp.pt", {"student": student}, rename=INTO_STUDENT)
+    assert_same(student.backbone.state_dict(), Tagger(1).state_dict())

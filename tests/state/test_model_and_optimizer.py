@@ -219,7 +219,9 @@ def test_a_dropped_entry_is_named_and_can_be_dropped_on_purpose(url):
     with pytest.raises(ckptio.StateMismatchError, match=r"resume\(skip=\['scaler'\]\)"):
         resume(url, {"w": torch.zeros(1)})
     state = {"w": torch.zeros(1), "new": 3}
-    with pytest.raises(ckptio.StateMismatchError, match=r"no entry 'new'.*skip=\['new'\]"):
+    with pytest.raises(ckptio.StateMismatchError, match=r"resume\(skip=\['new', 'other', 'scaler'\]\)"):
+        resume(url, state | {"other": 4})
+    with pytest.raises(ckptio.StateMismatchError, match=r"(?s)no entry 'new'.*skip=\['new'\]"):
         resume(url, state, skip=["scaler"])
     assert resume(url, state, skip=["scaler", "new"]) == 1
     assert_same(state, {"w": torch.ones(1), "new": 3})

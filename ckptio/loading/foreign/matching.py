@@ -115,12 +115,12 @@ class EntryMatcher:
         fitted = list(self._fit_entries(required if everything else self._state.names()))
         taken = [entry_name(entry.path) for entry in fitted]
         untouched = {RANDOM, *(entry.name for entry in self._entries)}.difference(taken)
-        if everything:
-            # These are only named, so that the restore can tell whether any rank has a use for them.
+        if everything or context.problems:
+            # These are not read. They tell whether any rank has a use for them, and what `rename` could take.
             unused = self._unused(self._values, path=(), used=set(places.values()))
-            fitted += [ViewEntry(list(path), "data", None) for path in unused]
-            if not fitted and not context.problems:
-                context.problems.append("none of its entries would be loaded")
+            fitted += [ViewEntry(list(path), "data", self._weights_at(path)) for path in unused]
+        if everything and not fitted and not context.problems:
+            context.problems.append("none of its entries would be loaded")
 
         view = CheckpointView(self._origin, lambda: fitted)
         context.look_at(view, partial(open_reader, view), cast=everything)
@@ -189,6 +189,16 @@ class EntryMatcher:
             else:
                 yield child_path
 
+    def _weights_at(self, path: _Path) -> dict[str, UnreadTensor] | None:
+        """The tensors of a state dict that no entry takes."""
+        value = _look_up(self._values, path)
+        if not is_weights(value):
+            return None
+        weights = {key: item for key, item in value.items() if isinstance(item, UnreadTensor)}
+        names = (f"{entry_name(path)}/{escape(key)}" for key in weights)
+        self._source_names |= {name: self._saved_names.get(name, name) for name in names}
+        return weights
+
     def _fit_entries(self, required: Container[str]) -> Iterator[ViewEntry]:
         """The entries that the source has a fitting value for. The context is told what is wrong with the others."""
         places = self._places
@@ -201,10 +211,9 @@ class EntryMatcher:
                     yield ViewEntry(entry.path, entry.kind if entry.kind in _LOOKS_LIKE else "data", value)
             elif entry.kind == "module" or entry.name in required:
                 self._context.problems.append(
-                    f"the checkpoint has no entry {entry.name!r} (it has {listed(map(repr, self._values))}; to "
-                    f"leave one as it is, pass skip=[{entry.name + '/*'!r}])"
+                    f"the checkpoint has no entry {entry.name!r} (it has {listed(map(repr, self._values))})"
                 )
-                self._context.misfits.missing[entry.name] = None
+                self._state.note_missing(self._context, [entry.name])
 
     def _fit(self, entry: StateEntry, value: Any) -> Any:
         """The source's value in the form in which ckptio stores such an entry, or `_ABSENT`."""

@@ -47,7 +47,8 @@ def _possible_swaps(keys: list[str], module: nn.Module) -> list[_PrefixSwap]:
     """The changes of prefix to try, the smallest first.
 
     A prefix may go if every key has it, as DDP's `module.` or a trainer's `model.`. And a Hugging Face model's
-    `base_model_prefix` may come or go, since the hub has weights in both forms.
+    `base_model_prefix` may come or go, since the hub has weights in both forms. DDP's may also go from behind
+    the prefix that `rename` has put in front of it.
     """
     prefixes = [""]
     for parts in zip(*(key.split(".")[:-1] for key in keys), strict=False):
@@ -55,6 +56,11 @@ def _possible_swaps(keys: list[str], module: nn.Module) -> list[_PrefixSwap]:
             break
         prefixes.append(f"{prefixes[-1]}{parts[0]}.")
     swaps = [_PrefixSwap(prefix, "") for prefix in prefixes]
+    swaps += [
+        _PrefixSwap(prefix, prefix.removesuffix("module."))
+        for prefix in prefixes
+        if prefix.endswith(".module.")
+    ]
     if base := next(
         filter(None, (getattr(child, "base_model_prefix", "") for child in module.modules())), ""
     ):

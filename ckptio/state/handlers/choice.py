@@ -10,12 +10,14 @@ from ckptio.format.values import MAX_DEPTH
 from ckptio.state.handlers.bare_loader import BareLoaderHandler
 from ckptio.state.handlers.contract import StateHandler
 from ckptio.state.handlers.data import SCALARS, DataHandler
+from ckptio.state.handlers.module import ModuleHandler
 from ckptio.state.handlers.object import ObjectHandler
+from ckptio.state.handlers.optimizer import OptimizerHandler
 from ckptio.state.handlers.registry import find_handler
 from ckptio.state.handlers.scaler import ScalerHandler
-from ckptio.state.handlers.typed import FieldHandler, TypedModuleHandler, TypedOptimizerHandler
+from ckptio.state.handlers.typed import FieldHandler
 
-_BUILT_IN = (TypedModuleHandler, TypedOptimizerHandler, BareLoaderHandler, ScalerHandler, ObjectHandler)
+_BUILT_IN = (ModuleHandler, OptimizerHandler, BareLoaderHandler, ScalerHandler, ObjectHandler)
 """In the order in which they are asked. Most values of the others would also pass for objects."""
 
 _ALWAYS_DATA = frozenset({Tensor, nn.Parameter, *SCALARS})

@@ -1,16 +1,9 @@
-"""The handlers of typed values that hold more than data, and of modules and optimizers that hold typed values."""
+"""The handler of a field with plain data, in a typed value that holds more than data."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ckptio.format.typed import set_field
-from ckptio.state.handlers.contract import StateHandler
 from ckptio.state.handlers.data import DataHandler
-from ckptio.state.handlers.module import ModuleHandler
-from ckptio.state.handlers.optimizer import OptimizerHandler
-from ckptio.state.handlers.scope import LoadScope
-from ckptio.state.rebuilding import Rebuilder
 
 
 class FieldHandler(DataHandler):
@@ -28,18 +21,3 @@ class FieldHandler(DataHandler):
 
     def _replace(self, value: Any) -> None:
         set_field(self._owner, str(self.location.path[-1]), value)
-
-
-class _ShowsClasses(StateHandler):
-    """Lets a restore find the classes of typed values in the attributes and annotations of the entry's object."""
-
-    def plan_restore(self, load: LoadScope) -> Callable[[], object]:
-        return Rebuilder(load.context, [self.value]).plan(partial(super().plan_restore, load))
-
-
-class TypedModuleHandler(_ShowsClasses, ModuleHandler):
-    """A module may have typed values in its extra state."""
-
-
-class TypedOptimizerHandler(_ShowsClasses, OptimizerHandler):
-    """An optimizer may have them in its groups and its state."""

@@ -15,6 +15,7 @@ _WAYS_ON = (
     "Set `hyperparameters: script` to go on with the new settings, or `hyperparameters: checkpoint` to keep the "
     "saved ones."
 )
+_NEW_SCHEDULE = "Or skip the scheduler, to start the new schedule from its beginning."
 
 
 class SettingsComparison:
@@ -62,7 +63,8 @@ class SettingsComparison:
         context = self.context
         ratio = context.world_size / context.checkpoint.commit.world_size
         if context.same_world or not all(follows_from_ranks(edit.old, edit.new, ratio) for edit in edits):
-            return f"the script's settings have changed since it was saved: {list_edits(edits)}. {_WAYS_ON}"
+            ways_on = f"{_WAYS_ON} {_NEW_SCHEDULE}" if self.schedulers_to_skip(edits) else _WAYS_ON
+            return f"the script's settings have changed since it was saved: {list_edits(edits)}. {ways_on}"
         if context.rank == 0:
             log.warning(
                 "These settings seem to follow from the number of ranks: %s. The run goes on with what the "
@@ -70,6 +72,11 @@ class SettingsComparison:
                 list_edits(edits),
             )
         return None
+
+    def schedulers_to_skip(self, edits: list[Edit]) -> set[str]:
+        """The edited schedulers, if they are entries of their own and nothing else was edited."""
+        owners = {edit.owner for edit in edits}
+        return owners if owners <= self.tunables.schedulers.keys() & self.state.names() else set()
 
 
 def certain_edits(differences: list[Edit]) -> list[Edit]:

@@ -41,6 +41,7 @@ class Reconciliation:
                 comparison.context.problems.append(_cannot_restore(new_classes))
         elif refusal := comparison.refusal(self._edits):
             comparison.context.problems.append(refusal)
+            comparison.context.misfits.unfit |= comparison.schedulers_to_skip(self._edits)
 
     def apply(self, restore_entries: Callable[[], None]) -> None:
         """Finish the restore of the entries, and bring their settings in line with the decision."""
