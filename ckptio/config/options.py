@@ -170,16 +170,16 @@ class Config:
         checked = {}
         for name, value in options.items():
             if name not in PARSERS:
-                raise ConfigError(f"Unknown option {redact_key(name)!r}. {parsers.suggest(name, PARSERS)}")
+                is_misplaced = name in LoadPathOptions.__annotations__
+                hint = "It belongs under 'load_options'." if is_misplaced else parsers.suggest(name, PARSERS)
+                raise ConfigError(f"Unknown option {redact_key(name)!r}. {hint}")
             if value is not None:
                 checked[name] = _parse(name, value)
         if "url" not in checked:
             raise ConfigError("The option 'url' is missing: give the folder or bucket of the run.")
         config = cls(**checked)
-        if config.load_options != LoadOptions() and not config.load_path:
-            raise ConfigError(
-                "'load_options' needs a 'load_path': they never apply to the run's own checkpoints."
-            )
+        if config.load_options != LoadOptions():
+            _check_load_path(config)
         for name in _SNAPSHOT_OPTIONS:
             if getattr(config, name) and not config.background:
                 raise ConfigError(f"{name!r} needs 'background: true': the agent holds the snapshots.")
@@ -200,6 +200,28 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     name: annotation.__metadata__[0] for name, annotation in Config.__annotations__.items()
 }
 """The parser of each option, by its name."""
+
+
+def _check_load_path(config: Config) -> None:
+    """`load_options` that could never apply must not be passed over in silence."""
+    if not config.load_path:
+        raise ConfigError(
+            "'load_options' needs a 'load_path': they never apply to the run's own checkpoints."
+        )
+    place = _place_of(config.load_path)
+    may_be_another_server = "://" in place and config.load_options.storage_options is not None
+    if place == _place_of(config.url) and not may_be_another_server:
+        raise ConfigError(
+            "'load_path' is the same as 'url', and 'load_options' never apply to the run's own checkpoints. To "
+            "branch or fine-tune, give the new run another 'url'. To take this run back to a step, remove "
+            "'load_path' and 'load_options', and use `ckptio rollback RUN --step N`."
+        )
+
+
+def _place_of(location: str) -> str:
+    """One spelling of a path or a URL."""
+    location = location.removeprefix("file://")
+    return location.rstrip("/") if "://" in location else os.path.realpath(os.path.expanduser(location))
 
 
 def _parse(name: str, value: Any) -> Any:

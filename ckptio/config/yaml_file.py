@@ -23,6 +23,8 @@ _KEY_PATH = re.compile(r"\$\{\s*(?P<section>(?:[\w-]+\.)*)(?P<key>[\w-]+)\s*\}")
 # PyYAML's words, up to where they quote more of the file than a punctuation mark.
 _BEFORE_A_QUOTATION = re.compile(r"(?:[^'\":=]|'[^\w']'|'<[a-z ]+>')*")
 _UNSET_VARIABLE = re.compile(r"Environment variable '\w+' not found")
+# Hashes and times, which YAML would read as octal, in base 60 or with an exponent: 0123456, 12:30, 1234e56.
+_LABEL = re.compile(r"0[0-9]+|[0-9]+(:[0-9]+)+|(?=.{7})[0-9]+e[0-9]+")
 _LOAD_ERRORS = (yaml.YAMLError, OmegaConfBaseException, ValueError)
 
 
@@ -100,6 +102,16 @@ def plain(value: Any) -> Any:
     if OmegaConf.is_config(value):
         return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
     return value
+
+
+def with_labels_as_typed(value: Any, node: Any) -> Any:
+    """`value` with the text of each label that YAML has taken for a number. `node` is its syntax tree."""
+    if isinstance(value, dict):
+        nodes = _children(node)
+        return {key: with_labels_as_typed(item, nodes.get(str(key))) for key, item in value.items()}
+    if isinstance(value, list) and isinstance(node, yaml.SequenceNode):
+        return list(map(with_labels_as_typed, value, node.value))
+    return node.value if isinstance(node, yaml.ScalarNode) and _LABEL.fullmatch(node.value) else value
 
 
 def _children(node: Any) -> dict[str, Any]:
@@ -223,4 +235,6 @@ def _syntax_hint(data: bytes, line_index: int) -> str:
         return " Use plain spaces, not tabs or non-breaking ones."
     if b"${" in line:
         return " Put quotes around a value that has ${...} in it."
+    if re.search(rb"[\w./*]\[", line):
+        return " Put quotes around a pattern that has brackets in it."
     return ""

@@ -58,7 +58,7 @@ def read_yaml(
 def _read_section(file: "YamlFile", overridden: Mapping[str, Any]) -> dict[str, Any]:
     from omegaconf import DictConfig
 
-    from ckptio.config.yaml_file import plain
+    from ckptio.config.yaml_file import plain, with_labels_as_typed
 
     section = file.document[SECTION]
     if not isinstance(section, DictConfig):
@@ -75,6 +75,10 @@ def _read_section(file: "YamlFile", overridden: Mapping[str, Any]) -> dict[str, 
     options |= {key: text for key, text in file.numbers_as_typed(SECTION).items() if key in options}
     if isinstance(options.get("load_options"), dict):
         options["load_options"] |= file.numbers_as_typed(SECTION, "load_options")
+    if "metadata" in options:
+        options["metadata"] = with_labels_as_typed(
+            options["metadata"], file.outline.get(SECTION, {}).get("metadata")
+        )
     for key in ("url", "load_path", "local_dir"):
         if key in options:
             _check_location(file, section, key, options[key], unfilled=file.keys)

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 import ckptio
 from ckptio.cli import main
+from ckptio.config import read_yaml
 from harness import ranks
 from tests.support.training import die
 
@@ -139,6 +140,13 @@ def test_it_comes_from_yaml(url, tmp_path):
     with ckptio.Checkpointer.from_yaml(file, {"a": 1}) as checkpointer:
         checkpointer.save(1)
     assert listed(url) == [GIT | {"3": ["inf", 0.1]}]
+
+
+def test_hashes_and_times_in_yaml_are_no_numbers(tmp_path):
+    file = tmp_path / "job.yaml"
+    file.write_text("checkpoint:\n  metadata: {git: 0123456, more: {at: 12:30, all: [1234e56, 1e5, 0, 10]}}")
+    more = {"at": "12:30", "all": ["1234e56", 1e5, 0, 10]}
+    assert read_yaml(file)["metadata"] == {"git": "0123456", "more": more}
 
 
 def test_parsing_it_imports_no_large_library():

@@ -75,8 +75,9 @@ def test_a_branch_goes_on_as_its_parent_did(parent, tmp_path):
 
 def test_an_annealing_branch_has_its_new_schedule_and_the_old_moments(parent, tmp_path):
     options = {"load_path": parent, "length": 4}
-    with pytest.raises(ckptio.StateMismatchError, match="T_max"):
+    with pytest.raises(ckptio.StateMismatchError, match="T_max") as caught:
         job(tmp_path / "branch", 10, **options)
+    assert suggested(caught.value) == {"skip": ["scheduler"]}
     _, state = job(tmp_path / "branch", 10, load_options={"skip": ["scheduler"]}, **options)
     assert state["optimizer"]["param_groups"][0]["lr"] == pytest.approx(0)
     assert state["optimizer"]["state"][0]["step"] == 10
@@ -157,6 +158,26 @@ def test_they_need_a_load_path_and_one_step(parent, tmp_path):
         pytest.raises(ckptio.ConfigError, match="different steps"),
     ):
         ckpt.resume(2)
+
+
+def test_they_are_refused_where_they_could_never_apply():
+    options = {"load_options": {"step": 4}}
+    for url, load_path in [("run", f"file://{os.getcwd()}/run/"), ("s3://bucket/run", "s3://bucket/run/")]:
+        with pytest.raises(ckptio.ConfigError, match=r"another 'url'.*ckptio rollback"):
+            Config.of({"url": url, "load_path": load_path, **options})
+    elsewhere = {"load_options": {"step": 4, "storage_options": {}}}
+    assert (
+        Config.of({"url": "s3://bucket/run", "load_path": "s3://bucket/run", **elsewhere}).load_options.step
+        == 4
+    )
+    with pytest.raises(ckptio.ConfigError, match="belongs under 'load_options'"):
+        Config.of({"url": "run", "load_path": "old", "rename": INTO_STUDENT})
+
+
+def test_a_pattern_with_brackets_is_told_to_take_quotes(tmp_path):
+    (tmp_path / "run.yaml").write_text("checkpoint:\n  load_options: {skip: [model/layers.[12].*]}")
+    with pytest.raises(ckptio.ConfigError, match="quotes around a pattern"):
+        read_yaml(tmp_path / "run.yaml")
 
 
 def test_a_yaml_file_serves_a_callback_and_the_commands(parent, tmp_path, capsys):
