@@ -69,7 +69,9 @@ def load(
     run = Run(config.url, config.storage_options, config.timeout)
     step = None if step is None else check_step(step)
     try:
-        options = load_options.parse({"skip": _listed(skip), "rename": rename, "grow": _listed(grow)})
+        options = load_options.parse(
+            {"skip": _listed(skip), "rename": rename, "grow": _listed(grow), "cast": cast}
+        )
     except ValueError as error:
         raise ConfigError(f"The argument {error}") from None
     if options.grow and state is None:
@@ -98,7 +100,7 @@ def load(
         what,
         plan,
         Listeners.for_rank(run.url, world.rank),
-        cast=cast,
+        cast=options.cast,
         caller=LoadCaller.LOAD,
         alone_as=alone_as,
     )

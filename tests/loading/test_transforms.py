@@ -153,6 +153,7 @@ def test_following_the_suggestions_ends_in_a_load(saved, sources, kind, build):
         ({"rename": ["model/"]}, "'rename' is wrong. Expected a mapping"),
         ({"rename": {"model/": None}}, "has no new one"),
         ({"skip": 5}, "'skip' is wrong. Expected a list"),
+        ({"cast": "half"}, "'cast' is wrong"),
         ({"skip": [""]}, "empty name"),
         ({"grow": [b"model"]}, "of type bytes"),
         ({"grow": ["*" * 5000]}, "over 4096"),
