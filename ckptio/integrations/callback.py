@@ -7,11 +7,13 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Never, Self, Unpack
 
+from ckptio.check import CHECK_VARIABLE
 from ckptio.checkpointer import Checkpointer
 from ckptio.config import Config, Options, read_yaml
 from ckptio.device.accelerator import devices_in_use
 from ckptio.device.waits import device_timeout, wait_for_all_streams
 from ckptio.errors import CheckpointError, ConfigError
+from ckptio.integrations.private import require
 from ckptio.resume.trainer_loaders import DATA, TrainerLoaders
 from ckptio.state.rng import randomness
 from ckptio.store.catalog import CheckpointInfo
@@ -248,6 +250,18 @@ def wrap_method(undo: ExitStack, target: Any, name: str, wrapper: Callable[..., 
     else:
         undo.callback(delattr, target, name)
     setattr(target, name, partial(wrapper, getattr(target, name)))
+
+
+def is_being_checked() -> bool:
+    """Whether `ckptio check-resume` runs this process. A trainer's own saver must then spare the real job's files."""
+    return bool(os.environ.get(CHECK_VARIABLE))
+
+
+def disable_methods(undo: ExitStack, target: Any, *names: str) -> None:
+    """Make these methods of one object do nothing, until `undo` is closed."""
+    require(target, names, "ckptio's callback")
+    for name in names:
+        wrap_method(undo, target, name, lambda *args, **kwargs: None)
 
 
 def by_class(objects: Iterable[Any]) -> dict[str, Any]:

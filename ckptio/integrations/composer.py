@@ -19,7 +19,14 @@ from composer.utils import create_interval_scheduler
 from ckptio.config import composer_yaml, read_yaml
 from ckptio.config.options import CommonOptions
 from ckptio.errors import CheckpointError, ConfigError
-from ckptio.integrations.callback import CheckpointCallback, TrainerState, by_class, without_none
+from ckptio.integrations.callback import (
+    CheckpointCallback,
+    TrainerState,
+    by_class,
+    disable_methods,
+    is_being_checked,
+    without_none,
+)
 from ckptio.integrations.composer_stoppers import Stoppers
 from ckptio.integrations.private import require
 from ckptio.resume.order import length
@@ -115,6 +122,8 @@ class CkptioCallback(CheckpointCallback, Callback):  # type: ignore[misc]
         run_name = None if _MADE_UP_NAME.fullmatch(state.run_name) else state.run_name
         self._url = composer_yaml.fill(self.options["url"], run_name)
         self._load_path = composer_yaml.fill(self.options.get("load_path"), run_name)
+        if is_being_checked():
+            _disable_savers(state)
         others = [
             other for other in state.callbacks if other is not self and not self._replaces(other, state)
         ]
@@ -225,8 +234,14 @@ class CkptioCallback(CheckpointCallback, Callback):  # type: ignore[misc]
     def batch_checkpoint(self, state: State, logger: Any) -> None:
         self._request_save_if_scheduled(state, Event.BATCH_CHECKPOINT)
         # Composer cannot take up a run between an epoch's last batch and its end, so that save waits.
-        if state.timestamp.batch_in_epoch != state.dataloader_len:
+        if not self._is_epoch_about_to_end(state):
             self._save_here(state)
+
+    def _is_epoch_about_to_end(self, state: State) -> bool:
+        if state.timestamp.batch_in_epoch == state.dataloader_len:
+            return True
+        # Composer learns that a skip has shortened the epoch only if it asks for another batch.
+        return self._adopt_training(state).is_ended_by_skip and bool(state.timestamp < state.max_duration)
 
     def epoch_checkpoint(self, state: State, logger: Any) -> None:
         self._request_save_if_scheduled(state, Event.EPOCH_CHECKPOINT)
@@ -267,6 +282,15 @@ class CkptioCallback(CheckpointCallback, Callback):  # type: ignore[misc]
     def close_checkpointer(self, error: BaseException | None = None) -> None:
         with self._undo:
             super().close_checkpointer(error)
+
+
+def _disable_savers(state: State) -> None:
+    """For the rest of the process, let Composer's own savers write, upload and delete nothing."""
+    for saver in state.callbacks:
+        if isinstance(saver, CheckpointSaver):
+            disable_methods(ExitStack(), saver, "_save_checkpoint")
+            if saver.remote_uploader:  # It tries its credentials with an upload.
+                disable_methods(ExitStack(), saver.remote_uploader.remote_backend, "upload_object")
 
 
 def _trainer_schedule(interval: Any) -> _IsDue | None:

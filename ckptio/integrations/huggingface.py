@@ -154,7 +154,9 @@ class CkptioCallback(CheckpointCallback, TrainerCallback):  # type: ignore[misc]
                 f"{args.output_dir} holds one of the Trainer's own checkpoints, which ckptio cannot continue. Start "
                 "from its weights with from_pretrained, and leave resume_from_checkpoint out."
             )
-        self._was_finished = state.global_step >= state.max_steps or self._has_stopped_early()
+        # A run that has skipped batches ends with its last epoch, short of `max_steps`.
+        is_at_limit = state.global_step >= state.max_steps or self._epoch >= state.num_train_epochs
+        self._was_finished = is_at_limit or self._has_stopped_early()
         self._adjust_trainer(args, state)
         self._adjust_loader()
 
@@ -252,6 +254,8 @@ class CkptioCallback(CheckpointCallback, TrainerCallback):  # type: ignore[misc]
         self._is_accumulating = False
         steps = self._batches_per_epoch or args.max_steps * args.gradient_accumulation_steps
         state.epoch = self._epoch + self._loader.notes["batches"] / steps
+        if self._batches_per_epoch and self._prepared_loader.end_of_dataloader:  # Also after a skip.
+            state.epoch = self._epoch + 1.0
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_epoch_over = True

@@ -14,11 +14,17 @@ from typing import Any, Unpack
 
 from ckptio.config import Options
 from ckptio.errors import ConfigError
-from ckptio.integrations.callback import CheckpointCallback, TrainerState, wrap_method
+from ckptio.integrations import lightning_skips
+from ckptio.integrations.callback import (
+    CheckpointCallback,
+    TrainerState,
+    disable_methods,
+    is_being_checked,
+    wrap_method,
+)
 from ckptio.integrations.lightning_packages import lightning_classes
 from ckptio.integrations.lightning_state import FEATURE, LightningState, consumed_flags
 from ckptio.integrations.private import private, require
-from ckptio.resume.order import length
 from ckptio.resume.trainer_loaders import TrainerLoader
 
 _PRIVATE_NAMES = (
@@ -34,8 +40,16 @@ _PRIVATE_NAMES = (
     "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop._should_accumulate",
+    "fit_loop.epoch_loop._should_check_val_epoch",
+    "fit_loop.epoch_loop._should_check_val_fx",
 )
 """What the callback and its state use of the Trainer."""
+
+_SAVERS = {
+    "callbacks.ModelCheckpoint": ("_save_checkpoint", "_link_checkpoint", "_remove_checkpoint"),
+    "callbacks.OnExceptionCheckpoint": ("on_exception", "teardown"),
+}
+"""Lightning's own, and the methods in which they write, delete, or have a logger upload."""
 
 
 class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoint")):  # type: ignore[misc]
@@ -69,6 +83,8 @@ class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoin
         self._undo = ExitStack()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if is_being_checked():
+            _disable_savers(trainer)
         finders = lightning_classes("callbacks.LearningRateFinder", "callbacks.BatchSizeFinder")
         tuners = [callback for callback in trainer.callbacks if isinstance(callback, finders)]
         is_tuning = any(private(tuner, "_early_exit", "Tuner") for tuner in tuners)
@@ -89,6 +105,9 @@ class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoin
         self._lightning_state = LightningState(trainer)
         self._wrap_methods(trainer)
         self._undo.callback(self._wake_loaders)
+        if is_being_checked():  # Any other saver goes through these. So does the Tuner, before `fit`.
+            disable_methods(self._undo, trainer, "save_checkpoint")
+            disable_methods(self._undo, trainer.strategy, "remove_checkpoint")
 
     def _wrap_methods(self, trainer: Any) -> None:
         """Hook into the loops, until the end of `fit`. Each wrapper gets the trainer, and then the original."""
@@ -97,6 +116,7 @@ class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoin
         for target, name, wrapper in (
             (trainer.strategy, "setup", self._after_setup),
             (trainer.strategy, "process_dataloader", self._adopt_loader),
+            (trainer.strategy, "on_train_batch_start", self._before_batch),
             (trainer, "_run_sanity_check", self._unless_resumed),
             (trainer._signal_connector, "register_signal_handlers", self._no_handlers),
             (connector, "_restore_modules_and_callbacks", self._unless_resumed),
@@ -105,7 +125,9 @@ class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoin
             (fit_loop, "on_advance_start", self._before_epoch),
             (fit_loop, "on_advance_end", self._after_epoch),
             (fit_loop.epoch_loop, "reset", self._reset_epoch),
+            (fit_loop.epoch_loop, "on_run_start", self._open_loaders),
             (fit_loop.epoch_loop, "on_advance_end", self._after_batch),
+            (fit_loop.epoch_loop, "_should_check_val_fx", self._should_validate),
             (fit_loop.epoch_loop.val_loop, "setup_data", self._build_validation_loaders),
         ):
             wrap_method(self._undo, target, name, partial(wrapper, trainer))
@@ -150,8 +172,13 @@ class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoin
         self._loader_names = (f"train/{number}" for number in count())
         if self._lightning_state.loaded is None:
             build()
-            return
-        # `train_dataloader` may go by the epoch in which it is called.
+        else:
+            self._build_as_saved(trainer, build)
+        for loader in self.loaders.named("train"):
+            loader.ahead = int(_reads_ahead(trainer))
+
+    def _build_as_saved(self, trainer: Any, build: Callable[[], None]) -> None:
+        """`train_dataloader` may go by the epoch in which it is called."""
         progress = trainer.fit_loop.epoch_progress.current
         true_progress = progress.state_dict()
         progress.processed = progress.completed = self._lightning_state.loaders_epoch
@@ -167,8 +194,8 @@ class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoin
     def _adopt_loader(self, trainer: Any, process: Callable[[Any], Any], source: Any) -> TrainerLoader:
         name = next(self._loader_names)
         trains = name.startswith("train")
-        # Lightning reads one batch ahead where it cannot tell the last one by the length.
-        loader = self.loaders.adopt(name, process(source), ahead=trains and length(source) is None)
+        # Whether Lightning reads ahead is known only once it has all loaders, and by then it would have begun to.
+        loader = self.loaders.adopt(name, process(source), ahead=int(trains))
         # Lightning opens a loader as soon as it is built, before the epoch and the random state are set.
         loader.idle = trains and self._lightning_state.loaded is not None
         if trains and not loader.idle:
@@ -210,12 +237,21 @@ class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoin
         if not self._is_midway:
             reset()
 
-    def on_train_batch_start(self, trainer: Any, *args: Any) -> None:
-        if self.checkpointer and self._is_midway:
-            self._is_midway = False
-            if self._restored_consumed:
-                flags = consumed_flags(trainer.fit_loop)
-                flags[:] = map(max, flags, self._restored_consumed)
+    def _open_loaders(self, trainer: Any, open_loaders: Callable[..., None], *args: Any) -> None:
+        """Opening them makes Lightning forget which of the cycled loaders have been through once."""
+        open_loaders(*args)
+        if self._is_midway and self._restored_consumed:
+            flags = consumed_flags(trainer.fit_loop)
+            flags[:] = map(max, flags, self._restored_consumed)
+
+    def _before_batch(self, trainer: Any, begin: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Wraps the strategy's hook, which comes after those of the callbacks and the module."""
+        begin(*args, **kwargs)
+        self._is_midway = False
+        lightning_skips.mark_last_batch(trainer, self.loaders.named("train"))
+
+    def _should_validate(self, trainer: Any, is_due: Callable[..., bool], *args: Any) -> bool:
+        return is_due(*args) or lightning_skips.has_skipped_validation(trainer, self.loaders.named("train"))
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self.checkpointer:
@@ -224,7 +260,10 @@ class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoin
                 self.record_metrics(trainer.global_step, trainer.callback_metrics)
 
     def _after_batch(self, trainer: Any, finish: Callable[..., None], *args: Any) -> None:
+        loaders = self.loaders.named("train")
+        lightning_skips.mark_last_batch_late(trainer, loaders)
         finish(*args)
+        lightning_skips.mark_last_batch_late(trainer, loaders)  # A validation's hooks may skip too.
         loop = trainer.fit_loop.epoch_loop
         # Accumulated gradients are not saved, and the last batch is followed by the end of its epoch.
         if not (loop._should_accumulate() or loop._num_ready_batches_reached()):
@@ -262,6 +301,20 @@ class CkptioCallback(CheckpointCallback, *lightning_classes("callbacks.Checkpoin
             self.close_checkpointer()
 
 
+def _disable_savers(trainer: Any) -> None:
+    """For the rest of the process, since their hooks also run after ckptio's last."""
+    for class_name, methods in _SAVERS.items():
+        for callback in trainer.callbacks:
+            if isinstance(callback, lightning_classes(class_name)):
+                disable_methods(ExitStack(), callback, *methods)
+
+
+def _reads_ahead(trainer: Any) -> bool:
+    """Lightning reads one batch ahead where neither the loaders' lengths nor a limit tell it the last one."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return hasattr(fetcher, "prefetch_batches") and fetcher.length is None
+
+
 def _finetunes(trainer: Any) -> bool:
     return any(
         isinstance(callback, lightning_classes("callbacks.BaseFinetuning")) for callback in trainer.callbacks
@@ -290,5 +343,5 @@ def _requeue(trainer: Any) -> None:
     environment = trainer._accelerator_connector.cluster_environment
     if getattr(environment, "auto_requeue", False):
         with ExitStack() as undo:
-            wrap_method(undo, trainer, "save_checkpoint", lambda *_: None)
+            disable_methods(undo, trainer, "save_checkpoint")
             trainer._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)

@@ -154,6 +154,11 @@ class Resumable(Generic[T]):
         """Let the next loop count, even if it seems to be a peek. For a trainer, which knows its own loops."""
         self._tracker.keep_position()
 
+    @property
+    def pending_skip(self) -> int:
+        """The batches that it will pass over before it delivers the next. For a trainer, which counts them."""
+        return self._tracker.to_skip
+
     def forward_skips(self, skip: Callable[[int], None]) -> None:
         """Have `skip` move another wrapper. For a trainer, which iterates the loader through one of its own.
 

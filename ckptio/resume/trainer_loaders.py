@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -56,6 +56,8 @@ class TrainerLoader:
         self.ahead = ahead
         self.taken = 0
         """The batches of this iteration so far."""
+        self.skipped = 0
+        """Those that it has passed over between them."""
         self.midway = False
         """Whether the next `iter` continues the iteration."""
         self.restored = False
@@ -160,29 +162,49 @@ class TrainerLoader:
         else:
             self._resumable.skip(count)
 
+    @property
+    def is_used_up(self) -> bool:
+        """Whether, by the source's length, this iteration has no batch left but those to be skipped."""
+        batches = length(self.source)
+        return batches is not None and self.taken + self._all_skips() >= batches
+
+    @property
+    def is_ended_by_skip(self) -> bool:
+        """Whether it is used up sooner than a trainer that counts its batches expects."""
+        return self._all_skips() > 0 and self.is_used_up
+
+    def _all_skips(self) -> int:
+        return self.skipped + self._resumable.pending_skip + self._to_skip
+
     def _fetch(self) -> Any:
         if self._reread and self.taken >= self._reread.until:
             self._reread = None
         reread = self._reread
-        if self.ahead and self.taken % self.ahead == 0 and not reread:
-            self._resumable.skip(self._to_skip * self.ahead)
+        batches_per_read = self.ahead or 1
+        if self.taken % batches_per_read == 0 and not reread:
+            self._resumable.skip(self._to_skip * batches_per_read)
             self._to_skip = 0
-            self._before_read_ahead = self._present_state() | {"random": randomness.get_all()}
+            if self.ahead:
+                self._before_read_ahead = self._present_state() | {"random": randomness.get_all()}
         if self._batches is None:
             raise StopIteration
-        if reread:
-            with _drawing_from(reread.random_states):
+        to_skip = self._resumable.pending_skip
+        try:
+            if reread:
+                with _drawing_from(reread.random_states):
+                    batch = next(self._batches)
+                    self._reread = _Reread(reread.until, randomness.get_all())
+            else:
                 batch = next(self._batches)
-                self._reread = _Reread(reread.until, randomness.get_all())
-        else:
-            batch = next(self._batches)
+        finally:
+            self.skipped += to_skip - self._resumable.pending_skip
         self.taken += 1
         return batch
 
     def end_iteration(self) -> None:
         """The trainer is done with this iteration. One that it trained on uses up an epoch."""
         self._batches = self._before_read_ahead = self._reread = self.limit = None
-        self.taken = 0
+        self.taken = self.skipped = 0
         self.midway = self.restored = self._ended = False
         if self._restore_point and self._random_before_peek:
             self._take_back_peek(self._restore_point, self._random_before_peek)
@@ -197,9 +219,16 @@ class TrainerLoader:
         """Move on to the trainer's epoch. A loader that was made in mid-run does not know of those before."""
         if self._random_before_peek:  # The peek has got the last batch, and is yet to be taken back.
             return
+        self._skip_to_the_end()
         self.end_iteration()
         if self._resumable.epoch < epoch:
             self._resumable.load_state_dict(self._resumable.state_dict() | {"epoch": epoch})
+
+    def _skip_to_the_end(self) -> None:
+        """A trainer that went by `is_ended_by_skip` has not asked again, so the epoch's rest is yet to be skipped."""
+        if not self.ahead and self.is_ended_by_skip and self.taken + self.skipped < len(self):
+            with suppress(StopIteration):
+                self._fetch()
 
     # Saving and restoring.
 
@@ -211,7 +240,8 @@ class TrainerLoader:
 
     def _present_state(self) -> dict[str, Any]:
         position = self._resumable.capture(self._entry)
-        return {"position": position, "taken": self.taken, "ended": self._ended, "random": None}
+        counts = {"taken": self.taken, "skipped": self.skipped}
+        return {"position": position, **counts, "ended": self._ended, "random": None}
 
     def restore(self, saved: Mapping[int, Any], saved_world_size: int) -> None:
         """Go to what `capture` gave, by saved rank."""
@@ -229,6 +259,7 @@ class TrainerLoader:
         state = saved[min(saved) if resized else entry.rank]
         position = self._resumable.capture(entry)
         self.taken = state["taken"]
+        self.skipped = state.get("skipped", 0)
         self._ended = state["ended"]
         self.notes = dict(state["notes"])
         self._to_skip = state.get("skip", 0)
@@ -239,6 +270,7 @@ class TrainerLoader:
         self.refitted = any(saved_layout[key] != layout[key] for key in ("replicas", "batch_size"))
         if self.refitted and position["open"] and position["total"] and layout["batch_size"]:
             self.taken = max(len(self) - self._batches_left(position), 0)
+            self.skipped = 0
         if state["random"] and not resized:
             self._before_read_ahead = {
                 key: value for key, value in state.items() if key not in ("notes", "skip")

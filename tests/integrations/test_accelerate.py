@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 import ckptio
 from ckptio.integrations.accelerate import state_of
 from harness.ranks import CONTEXT, run
-from tests.integrations import manual, resume_checks
+from tests.integrations import manual, resume_checks, skipping
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 
@@ -37,6 +37,7 @@ def job(
     eager=False,
     skip_loaders=(),
     peek=False,
+    skip=(None, 0),
     **loading,
 ):
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
@@ -64,6 +65,7 @@ def job(
         url, state_of(accelerator, skip_loaders=skip_loaders), **saving or {"save_interval": 2}
     )
     step, fate = ckpt.resume() if ckpt else 0, jobs.Fate(life, at)
+    skipping.skip_during(fate, *skip, lambda: train)
     if peek:
         next(iter(train))
         accelerator.gradient_state._remove_dataloader(train)
@@ -108,6 +110,11 @@ def test_two_ranks_killed_in_mid_epoch_resume_from_s3(s3_url):
 )
 def test_killed_after_every_update(tmp_path, world, updates, options):
     check_single_steps(world, job, tmp_path, updates, **options)
+
+
+@pytest.mark.parametrize("data", ["map", "flow"])
+def test_a_run_that_skips_resumes_exactly(tmp_path, data):
+    skipping.check(2, job, tmp_path, at=0, count=1, first=2, data=data)
 
 
 @pytest.mark.parametrize("at", [1, 2, 4])

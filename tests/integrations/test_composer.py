@@ -5,10 +5,11 @@ import signal
 import subprocess
 import sys
 
+import fsspec
 import pytest
 from composer import ComposerModel, Evaluator, Trainer
 from composer.algorithms import EMA
-from composer.callbacks import EarlyStopper, SpeedMonitor, ThresholdStopper
+from composer.callbacks import CheckpointSaver, EarlyStopper, SpeedMonitor, ThresholdStopper
 from composer.optim import CosineAnnealingWithWarmupScheduler, DecoupledAdamW
 from composer.utils import FSDP2Config, ParallelismConfig
 from composer.utils.dist import get_sampler
@@ -20,7 +21,7 @@ from torchmetrics import MeanMetric
 import ckptio
 from ckptio.integrations.composer import CkptioCallback
 from harness.ranks import CONTEXT, outcomes, run
-from tests.integrations import manual, resume_checks
+from tests.integrations import manual, resume_checks, skipping
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 
@@ -209,6 +210,23 @@ def test_killed_after_every_update(tmp_path, world, updates, options):
     check_single_steps(world, job, tmp_path, updates, **options)
 
 
+def skips(url, skip, **options):
+    trainer = build(url, eval_interval="1ep", **options)
+    state = trainer.state
+    skipping.skip_during(state.model.fate, *skip, lambda: state.dataloader)
+    trainer.fit()
+    [saved] = ckptio.list_checkpoints(url)
+    end = [jobs.weights(state.model), int(state.timestamp.epoch), saved.step, saved.metrics]
+    return {"end": end, "ids": state.model.fate.ids, "evaluations": len(state.model.evaluated) // 8}
+
+
+def test_epochs_that_a_skip_shortens_end_as_any_other(tmp_path):
+    """It takes the last batch of one, and the first of the next."""
+    whole = skipping.check(1, skips, tmp_path, at=1, count=2, first=2)
+    _, epochs, saved_step, metrics = whole["end"]
+    assert (epochs, whole["evaluations"], saved_step, list(metrics)) == (2, 2, 4, ["eval/Error"])
+
+
 def test_fsdp(tmp_path):
     killed(2, job, tmp_path, at=5, fsdp=True)
     resumed = run(2, job, tmp_path, fsdp=True)
@@ -314,20 +332,24 @@ def test_the_manuals_example(tmp_path):
 
 
 def with_composers_saver(folder, seed, epochs):
+    savers = [CheckpointSaver(str(folder / "own"), overwrite=True, num_checkpoints_to_keep=1)]
+    if epochs == resume_checks.EPOCHS:  # Only in the check, since an upload takes Composer a new process.
+        savers.append(CheckpointSaver(os.environ["REMOTE_FOLDER"], save_interval="1ba"))
     Trainer(
         model=Regression(seed),
         train_dataloader=manual.loader(),
         max_duration=epochs,
         run_name="run",
-        callbacks=[CkptioCallback(folder / "run")],
-        save_folder=str(folder / "own"),
-        save_overwrite=True,
+        callbacks=[CkptioCallback(folder / "run"), *savers],
     ).fit()
 
 
-def test_check_resume_passes_and_spares_the_files_of_composers_saver(tmp_path):
+def test_check_resume_passes_and_spares_the_files_of_composers_saver(tmp_path, s3_url, monkeypatch):
+    monkeypatch.setenv("S3_ENDPOINT_URL", os.environ["AWS_ENDPOINT_URL"])
+    monkeypatch.setenv("REMOTE_FOLDER", s3_url)
     resume_checks.check_passes(with_composers_saver, tmp_path, start=4)
     assert sorted(os.listdir(tmp_path / "job" / "own")) == ["ep1-ba4-rank0.pt", "latest-rank0.pt"]
+    assert fsspec.filesystem("s3", skip_instance_cache=True).find(s3_url.removesuffix("/run")) == []
 
 
 def test_an_early_stopper_keeps_its_count_and_its_run_stays_ended(tmp_path):

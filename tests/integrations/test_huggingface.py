@@ -4,6 +4,7 @@ import signal
 import datasets
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers import (
     EarlyStoppingCallback,
@@ -19,7 +20,7 @@ from ckptio.integrations.huggingface import CkptioCallback
 from ckptio.operating.rollback import roll_back
 from ckptio.store.run import Run
 from harness.ranks import CONTEXT, outcomes, run
-from tests.integrations import manual, resume_checks
+from tests.integrations import manual, resume_checks, skipping
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 
@@ -92,8 +93,9 @@ def build(url, output, data="map", saving=None, life=None, at=None, signal=None,
     return trainer
 
 
-def job(url, output, resume_from_checkpoint=None, **options):
+def job(url, output, resume_from_checkpoint=None, skip=(None, 0), **options):
     trainer = build(url, output, **options)
+    skipping.skip_during(trainer.fate, *skip, lambda: trainer.callback_handler.train_dataloader)
     trainer.train(resume_from_checkpoint)
     state = trainer.state
     evaluations = [
@@ -140,6 +142,23 @@ SPLIT = {"accelerator_config": {"dispatch_batches": False}}
 )
 def test_killed_after_every_update(tmp_path, output, world, updates, options):
     check_single_steps(world, job, tmp_path, updates, output=output, **options)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_epoch_that_a_skip_shortens_ends_as_any_other(tmp_path, output, accumulate):
+    options = {"data": 32, "eval_strategy": "epoch", "gradient_accumulation_steps": accumulate}
+    whole = skipping.check(1, job, tmp_path, at=0, count=1, first=accumulate + 1, output=output, **options)
+    evaluations = [(step, epoch) for step, epoch, _ in whole["end"][3]]
+    if accumulate == 1:
+        assert evaluations == [(3, 1.0), (7, 2.0)]
+    elif transformers.__version__.startswith(
+        "4."
+    ):  # It carries the odd batch's gradients into the next epoch.
+        assert evaluations == [(1, 0.5), (3, 2.0)]
+    else:
+        assert evaluations == [(2, 1.0), (4, 2.0)]
+    [again] = run(1, job, tmp_path / "killed", output, **options)
+    assert again["ids"] == []  # It has finished, though with fewer steps than the Trainer had planned.
 
 
 def test_gradients_that_are_carried_into_the_next_epoch(url, output):
@@ -219,9 +238,9 @@ def test_a_resumed_run_does_not_evaluate_on_start_again(url, output):
     assert (resumed["start"], resumed["end"]) == (2, whole["end"])
 
 
-def example(folder, seed, epochs):
+def example(folder, seed, epochs, **options):
     source, _ = manual.examples("huggingface", folder)  # test_accelerate.py runs the other.
-    options = {"save_strategy": "steps", "num_train_epochs": epochs, "lr_scheduler_type": "constant"}
+    options |= {"save_strategy": "steps", "num_train_epochs": epochs, "lr_scheduler_type": "constant"}
     trainer = build(None, str(folder / "output"), eval_strategy="no", **options)
     if seed:
         nn.init.zeros_(trainer.model.net[0].weight)
@@ -233,8 +252,17 @@ def test_the_manuals_example(tmp_path):
     manual.check_example(1, example, tmp_path, [2, 3, 4, 6])
 
 
-def test_the_manuals_example_passes_check_resume(tmp_path):
-    resume_checks.check_passes(example, tmp_path, start=3)
+def keeping_one(folder, seed, epochs):
+    example(folder, seed, epochs, save_total_limit=1, save_steps=1)
+
+
+def test_check_resume_passes_and_spares_the_trainers_own_checkpoints(tmp_path):
+    own = [tmp_path / "job" / "output" / f"checkpoint-{step}" / "model.safetensors" for step in (1, 2)]
+    for file in own:
+        file.parent.mkdir(parents=True)
+        file.touch()
+    resume_checks.check_passes(keeping_one, tmp_path, start=3)
+    assert all(file.exists() for file in own)
 
 
 def test_a_fine_tune_that_is_requeued_keeps_its_optimizer_and_its_data(tmp_path, output):

@@ -27,7 +27,7 @@ from torchmetrics import MeanMetric
 import ckptio
 from ckptio.integrations.lightning import CkptioCallback
 from harness.ranks import CONTEXT, free_port, outcomes, run
-from tests.integrations import manual, resume_checks
+from tests.integrations import manual, resume_checks, skipping
 from tests.integrations import trainer_jobs as jobs
 from tests.integrations.trainer_jobs import check_single_steps, endings, killed, steps
 
@@ -64,6 +64,8 @@ class Module(pl.LightningModule):
                 return self.loader(jobs.Flow(24, by_rank=True))
             case "several":
                 return [self.loader(jobs.Samples(size), shuffle=True) for size in (22, 13)]
+            case "mixed":
+                return [self.loader(jobs.Flow(24)), self.loader(jobs.Samples(13), shuffle=True)]
             case "list":
                 return Batches()
             case "rewinding":
@@ -199,6 +201,8 @@ def test_two_ranks_killed_in_mid_epoch(tmp_path, strategy):
         (6, {"data": "rewinding batches"}),
         (4, {"accumulate_grad_batches": 2}),
         (4, {"limit_train_batches": 2}),
+        (4, {"data": "flow", "limit_train_batches": 2}),
+        (6, {"data": "mixed"}),
         (7, {"data": "growing", "reload_dataloaders_every_n_epochs": 2, "max_epochs": 3}),
         (6, {"callbacks": [EMAWeightAveraging]}),
     ],
@@ -212,12 +216,68 @@ def test_two_ranks_killed_in_mid_epoch(tmp_path, strategy):
         "own iterator of batches",
         "accumulation",
         "limit",
+        "limit and no length",
+        "cycled and no length",
         "reloaded",
         "EMA",
     ],
 )
 def test_killed_after_every_update(tmp_path, updates, options):
     check_single_steps(1, job, tmp_path, updates, **options)
+
+
+class Skipping(Module):
+    """Halves its rate after each epoch, and notes its validations."""
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=self.lr)
+        return [optimizer], [StepLR(optimizer, 1, 0.5)]
+
+    def on_validation_start(self):
+        self.history.append(f"validation at {self.global_step}")
+
+
+def skips(url, skip, is_late=False, **options):
+    trainer, module = build(url, num_sanity_val_steps=0, **options)
+    module.__class__ = Skipping
+    at, count = skip
+    if module.data == 32:  # The loader that the user holds, and not the trainer's.
+        train = ckptio.resumable(DataLoader(jobs.Samples(32), 8))
+        module.train_dataloader = lambda: train
+
+    def get_loader():
+        loader = train if module.data == 32 else trainer.train_dataloader
+        return loader[0] if type(loader) is list else loader
+
+    if is_late:
+        module.on_train_batch_end = lambda *_: trainer.global_step - 1 == at and get_loader().skip(count)
+    else:
+        skipping.skip_during(module.fate, at, count, get_loader)
+    trainer.fit(module)
+    rate = trainer.optimizers[0].param_groups[0]["lr"]
+    return {"end": [jobs.weights(module), rate, module.history], "ids": module.fate.ids}
+
+
+@pytest.mark.parametrize(
+    ("options", "validations"),
+    [
+        ({"data": 32, "at": 0, "count": 1, "first": 1, "accumulate_grad_batches": 2}, [2, 4]),
+        ({"data": 32, "at": 1, "count": 3, "first": 2, "is_late": True}, [2, 5]),
+        ({"data": "flow", "at": 0, "count": 1, "first": 2}, [2, 5]),
+    ],
+    ids=["inside the epoch", "past its end", "no length"],
+)
+def test_an_epoch_that_a_skip_shortens_ends_as_any_other(tmp_path, options, validations):
+    _, rate, history = skipping.check(1, skips, tmp_path, **options)["end"]
+    assert [note for note in history if type(note) is str] == [
+        f"validation at {step}" for step in validations
+    ]
+    assert rate == 0.05 / 4
+
+
+def test_a_skip_in_the_longest_of_cycled_loaders_shortens_the_epoch(tmp_path):
+    [whole] = run(1, skips, tmp_path, (0, 1), data="several")
+    assert [note for note in whole["end"][2] if type(note) is str] == ["validation at 2", "validation at 5"]
 
 
 def plain_finetuning(url, **options):
@@ -377,15 +437,25 @@ def test_the_manuals_example(tmp_path):
     manual.check_example(1, example, tmp_path, [4, 6, 8])
 
 
+class SavesByHand(pl.Callback):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def on_train_batch_end(self, trainer, *_):
+        trainer.save_checkpoint(self.folder / f"{trainer.global_step}.ckpt")
+        trainer.strategy.remove_checkpoint(self.folder / f"{trainer.global_step - 1}.ckpt")
+
+
 def with_lightnings_saver(folder, seed, epochs):
-    saver = ModelCheckpoint(folder / "own", save_last="link", every_n_train_steps=1)
-    trainer = pl.Trainer(max_epochs=epochs, callbacks=[CkptioCallback(folder / "run"), saver], logger=False)
+    savers = [ModelCheckpoint(folder / "own", save_last="link", every_n_train_steps=1), SavesByHand(folder)]
+    trainer = pl.Trainer(max_epochs=epochs, callbacks=[CkptioCallback(folder / "run"), *savers], logger=False)
     trainer.fit(Regression(seed), manual.loader())
 
 
 def test_check_resume_passes_and_spares_the_files_of_a_model_checkpoint(tmp_path):
     resume_checks.check_passes(with_lightnings_saver, tmp_path, start=4)
     assert sorted(os.listdir(tmp_path / "job" / "own")) == ["epoch=0-step=4.ckpt", "last.ckpt"]
+    assert (tmp_path / "job" / "4.ckpt").exists()
 
 
 def test_a_run_that_has_stopped_early_trains_no_more(tmp_path):
