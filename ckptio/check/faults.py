@@ -97,16 +97,15 @@ def unrestored_training(traces: TraceComparison) -> Iterator[ResumeFault]:
                 update.step,
                 "weights",
                 f"The weights that {name} trains differ before its first update.",
-                "A module is missing from `state`, or the script sets its weights after resume().",
+                "A module is missing from `state`, or an engine's optimizer with its master weights. Or the script "
+                "sets the weights after resume().",
             )
         elif is_its_first:
-            yield ResumeFault(
-                "optimizer",
-                update.step,
-                name,
-                f"The state of {name} differs before its first update.",
-                "The optimizer is missing from `state`, or the script builds another after resume().",
-            )
+            cause = "The optimizer is missing from `state`, or the script builds another after resume()."
+            if update.differs(lambda moment: moment.weights):
+                cause += " Its weights differ too. Unless they are its own master copies, add their module as well."
+            what = f"The state of {name} differs before its first update."
+            yield ResumeFault("optimizer", update.step, name, what, cause)
 
 
 def cycle(traces: TraceComparison) -> Iterator[ResumeFault]:

@@ -21,6 +21,8 @@ TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"),
     *("--nproc-per-node", "2", "--max-restarts", "2"),
 ]
+RECIPES = {path.stem for path in ROOT.glob("resume/*.py") if "Checkpointer" in path.read_text()}
+"""The training scripts. The demo and the recipes for Slurm and Kubernetes launch one of them."""
 
 
 def processes_under(folder):
@@ -78,7 +80,7 @@ def test_nondeterministic_arithmetic_is_said_and_the_scratch_folder_can_be_kept(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["ddp", "transformer"])
+@pytest.mark.parametrize("recipe", sorted(RECIPES - {"mixed_streams"}))
 def test_the_recipes_pass_under_torchrun(check, recipe, tmp_path, monkeypatch):
     monkeypatch.setenv("RUNS", str(tmp_path / "runs"))
     output = check(*TORCHRUN, "-m", f"resume.{recipe}", options=["--json", "--verbose"])

@@ -86,6 +86,32 @@ def test_a_loop_with_no_optimizer_is_judged_by_its_state(url):
     assert (fault.kind, fault.step, fault.entry) == ("result", 4, "weights")
 
 
+def _with_masters(url, optimizer_class):
+    """As under ZeRO: the optimizer trains copies of the weights, and they are lost with it."""
+    model, _, loader = build()
+    masters = [parameter.detach().clone() for parameter in model.parameters()]
+    optimizer = optimizer_class(masters)
+    train = ckptio.resumable(loader)
+    with ckptio.Checkpointer(url, {"model": model, "train": train}) as ckpt:
+        for step, batch in enumerate(train, ckpt.resume() + 1):
+            gradients = torch.autograd.grad(model(batch).square().mean(), list(model.parameters()))
+            for master, gradient in zip(masters, gradients, strict=True):
+                master.grad = gradient
+            optimizer.step()
+            with torch.no_grad():
+                torch._foreach_copy_(list(model.parameters()), masters)
+            ckpt.save(step)
+
+
+@pytest.mark.parametrize(
+    ("optimizer_class", "kind"), [(torch.optim.Adam, "optimizer"), (torch.optim.SGD, "weights")]
+)
+def test_a_missing_optimizer_with_master_weights_is_named(url, optimizer_class, kind):
+    fault, *_ = check_forked(_with_masters, str(url), optimizer_class, steps=2).faults
+    assert (fault.kind, fault.step) == (kind, 4)
+    assert "optimizer" in fault.cause and "master" in fault.cause
+
+
 def _compiled(url):
     model, optimizer, loader = build()
     train = ckptio.resumable(loader)

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import ckptio
 from harness import colossalai_jobs as jobs
 from harness.ranks import CONTEXT, Died, outcomes, run
+from tests.check.forked import check_forked
 from tests.integrations import manual, resume_checks
 
 CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", "ckptio.checkpointer"])
@@ -146,6 +147,22 @@ def test_the_manuals_example(tmp_path):
 
 def test_the_manuals_example_passes_check_resume(tmp_path):
     resume_checks.check_passes(example, tmp_path, ranks=2, start=4)
+
+
+def without_the_optimizer(url):
+    state = boost(0)
+    with ckptio.Checkpointer(url, {"model": state["model"]}) as ckpt:
+        for number in range(ckpt.resume() + 1, 9):
+            state["optimizer"].backward(state["model"](DATA).float().square().mean())
+            state["optimizer"].step()
+            state["optimizer"].zero_grad()
+            ckpt.save(number)
+
+
+def test_check_resume_names_a_missing_optimizer(tmp_path):
+    """It holds the master weights, so those differ too."""
+    fault, *_ = check_forked(without_the_optimizer, str(tmp_path), ranks=2, steps=2).faults
+    assert (fault.kind, fault.step) == ("optimizer", 4)
 
 
 def without_private_names(url):
