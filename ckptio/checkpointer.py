@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 import torch.distributed as dist
 
 from ckptio import events
-from ckptio.check import CHECK_VARIABLE
+from ckptio.check import is_being_checked
 from ckptio.config import Config, Options, read_yaml
 from ckptio.config.metadata import without_credentials
 from ckptio.device import accelerator
@@ -383,7 +383,7 @@ class Checkpointer:
 
 def _probe_if_checked(config: Config, run: Run, world: World, what: str) -> "ResumeProbe | None":
     """Under `ckptio check-resume`, a probe moves the job to a scratch folder, and takes over its resumes and saves."""
-    if not os.environ.get(CHECK_VARIABLE):
+    if not is_being_checked():
         return None
     from ckptio.check.probe import ResumeProbe
 

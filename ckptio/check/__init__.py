@@ -22,5 +22,12 @@ In each rank of the command:
 The two sides share only the files that trace.py describes.
 """
 
+import os
+
 CHECK_VARIABLE = "CKPTIO_CHECK_RESUME"
 """The environment variable that names the folder of the launch. While it is set, nothing is saved to a real run."""
+
+
+def is_being_checked() -> bool:
+    """Whether `ckptio check-resume` runs this process. A trainer's own saver must then spare the real job's files."""
+    return bool(os.environ.get(CHECK_VARIABLE))

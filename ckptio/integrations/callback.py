@@ -7,7 +7,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Never, Self, Unpack
 
-from ckptio.check import CHECK_VARIABLE
 from ckptio.checkpointer import Checkpointer
 from ckptio.config import Config, Options, read_yaml
 from ckptio.device.accelerator import devices_in_use
@@ -250,11 +249,6 @@ def wrap_method(undo: ExitStack, target: Any, name: str, wrapper: Callable[..., 
     else:
         undo.callback(delattr, target, name)
     setattr(target, name, partial(wrapper, getattr(target, name)))
-
-
-def is_being_checked() -> bool:
-    """Whether `ckptio check-resume` runs this process. A trainer's own saver must then spare the real job's files."""
-    return bool(os.environ.get(CHECK_VARIABLE))
 
 
 def disable_methods(undo: ExitStack, target: Any, *names: str) -> None:

@@ -16,6 +16,7 @@ from composer.core import Callback, Event, State, Time
 from composer.core.engine import sigterm_handler
 from composer.utils import create_interval_scheduler
 
+from ckptio.check import is_being_checked
 from ckptio.config import composer_yaml, read_yaml
 from ckptio.config.options import CommonOptions
 from ckptio.errors import CheckpointError, ConfigError
@@ -24,7 +25,6 @@ from ckptio.integrations.callback import (
     TrainerState,
     by_class,
     disable_methods,
-    is_being_checked,
     without_none,
 )
 from ckptio.integrations.composer_stoppers import Stoppers

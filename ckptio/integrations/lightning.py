@@ -12,6 +12,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Unpack
 
+from ckptio.check import is_being_checked
 from ckptio.config import Options
 from ckptio.errors import ConfigError
 from ckptio.integrations import lightning_skips
@@ -19,7 +20,6 @@ from ckptio.integrations.callback import (
     CheckpointCallback,
     TrainerState,
     disable_methods,
-    is_being_checked,
     wrap_method,
 )
 from ckptio.integrations.lightning_packages import lightning_classes

@@ -33,10 +33,8 @@ def has_skipped_validation(trainer: Any, loaders: list[TrainerLoader]) -> bool:
     if not (_have_skips_ended_the_epoch(trainer, loaders) and loop._should_check_val_epoch()):
         return False
     interval = trainer.val_check_batch
-    if (
-        interval is None or trainer.check_val_every_n_epoch is None
-    ):  # It goes by time, or counts across epochs.
-        return False
+    if interval is None or trainer.check_val_every_n_epoch is None:
+        return False  # Validation goes by time, or counts batches across epochs.
     return bool(trainer.num_training_batches // interval > loop.batch_progress.current.ready // interval)
 
 

@@ -1,7 +1,5 @@
 """A newcomer's mistakes fail early, and say what to do."""
 
-import argparse
-
 import pytest
 import torch
 
@@ -29,7 +27,7 @@ def test_an_optimizers_state_dict_is_refused_unless_it_is_kept_fresh(url):
 
 
 def test_what_cannot_be_saved_is_refused_long_before_the_first_save(url):
-    state = {"args": argparse.Namespace(rate=0.1)}
+    state = {"args": object()}
     with (
         pytest.raises(ckptio.CheckpointError, match="args"),
         ckptio.Checkpointer(url, state, save_interval="12h", background=False) as checkpointer,

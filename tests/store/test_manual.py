@@ -6,6 +6,7 @@ import re
 import pytest
 import xxhash
 
+import ckptio
 from ckptio.format import records
 from tests.store.runs import job, save, weights
 from tests.support.manual import ROOT, blocks
@@ -29,6 +30,7 @@ def test_a_run_has_the_layout_and_the_envelope_shown(url):
 
     with job(url, {"w": weights(0, 4)}) as checkpointer:
         save(checkpointer, 500)
+        ckptio.annotate(url, 500, metrics={"loss": 1.0})
         paths = [
             (len(path.relative_to(url).parts), path.name + "/" * path.is_dir()) for path in url.rglob("*")
         ]

@@ -1,7 +1,6 @@
 """The items that `dcp.save` plans, as a ckptio checkpoint."""
 
 import io
-import os
 import pickle
 from collections.abc import Mapping
 from dataclasses import replace
@@ -25,7 +24,7 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from ckptio._compat.dcp_plans import cached_local_plan
-from ckptio.check import CHECK_VARIABLE
+from ckptio.check import is_being_checked
 from ckptio.checkpointer import options_for_job
 from ckptio.config import KeepBest
 from ckptio.distributed.world import World, is_distributed
@@ -85,7 +84,7 @@ class Writer(RunStorage, StorageWriter):
         """This rank's items, before DCP has dropped those of replicas."""
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        if os.environ.get(CHECK_VARIABLE):
+        if is_being_checked():
             raise ConfigError(
                 "`ckptio check-resume` cannot check a script that saves with dcp.save, and does not let it write to "
                 "the run. It needs a Checkpointer, or a trainer's callback."
