@@ -2,7 +2,7 @@
 
 | Module | Runs in | Holds |
 |---|---|---|
-| `buffers`, `client` | A rank | Its staging buffers, and its connection to the agent |
+| `buffers`, `spawn`, `client` | A rank | Its staging buffers, the agent's start, and the connection to it |
 | `server`, `shelf`, `saves` | The agent | Its threads, and the saves that it holds |
 | `securing` | The agent | Sealing parts, checking replicas, and writing both under `local_dir` |
 | `orphan` | The agent | Its life after a crash, in which it lends to a restart |

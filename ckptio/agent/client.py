@@ -1,10 +1,9 @@
-"""A rank's connection to its node's agent, and starting that agent."""
+"""A rank's connection to its node's agent. The node's first rank also decides when the agent starts and ends."""
 
 import os
 import select
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,10 +11,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from msgspec import msgpack
-
 from ckptio import errors
-from ckptio.agent import protocol, signals
+from ckptio.agent import protocol
+from ckptio.agent.spawn import spawn_agent
 from ckptio.errors import ConfigError, CoordinationError, StorageError
 from ckptio.log import log
 from ckptio.store.write.manifests import Published
@@ -33,29 +31,6 @@ def grace_period() -> float:
         if 0 <= float(text) <= 1e8:
             return float(text)
     raise ConfigError(f"CKPTIO_GRACE_SECONDS should be a number of seconds, not {text!r}.")
-
-
-def _spawn_agent(listener_fd: int) -> "subprocess.Popen[bytes]":
-    """Start the agent's process, which then waits for its `Setup` on its standard input."""
-    environment = {
-        **os.environ,
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-    }
-    # With its own session and none of our pipes, it neither dies with the trainer nor holds up whoever reads
-    # the trainer's output.
-    with signals.blocked(signals.IGNORED_BY_THE_AGENT):
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "ckptio.agent"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[listener_fd],
-            start_new_session=True,
-            env=environment,
-        )
 
 
 class AgentEvents(NamedTuple):
@@ -132,15 +107,11 @@ class AgentClient:
             setup.listener = listener.fileno()
             self._environment = dict(os.environb)
             try:
-                self._process = process = _spawn_agent(setup.listener)
+                self._process = spawn_agent(setup)
             except OSError as error:
                 self._note_loss(
                     f"The agent on {socket.gethostname()} could not be started: {error.strerror}."
                 )
-                return
-        assert process.stdin is not None
-        with suppress(BrokenPipeError), process.stdin:
-            process.stdin.write(msgpack.encode(setup))
 
     def hurry(self) -> None:
         """Start the agent now, if this rank has put that off."""

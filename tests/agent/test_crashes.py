@@ -404,6 +404,32 @@ def test_a_forked_worker_does_not_hide_the_trainers_death(url):
         job.outcomes()
 
 
+def _forks_while_the_agent_starts(url):
+    is_starting, execute = threading.Event(), subprocess._fork_exec
+
+    def slow_start(*args):
+        is_starting.set()
+        time.sleep(0.3)
+        return execute(*args)
+
+    subprocess._fork_exec = slow_start
+    with ckptio.Checkpointer(url, {"w": _value(3)}, timeout=20) as checkpointer:
+        checkpointer.resume()
+        assert is_starting.wait(20)
+        if not (worker := os.fork()):
+            time.sleep(60)
+            os._exit(0)
+        try:
+            checkpointer.save(3).result()
+            return admin.inquire(*protocol.addresses(str(url))).steps
+        finally:
+            os.kill(worker, signal.SIGKILL)
+
+
+def test_a_worker_that_is_forked_while_the_agent_starts_does_not_hold_it_up(url):
+    assert run(1, _forks_while_the_agent_starts, url) == [[3]]
+
+
 def _peer_dies(url):
     with ckptio.Checkpointer(url, {"w": _value(1)}) as checkpointer:
         checkpointer.save(1).result()

@@ -80,13 +80,15 @@ def flip(path, at=40):
     path.write_bytes(data)
 
 
-def assert_tidy(url, running=0):
-    """The run holds its checkpoints and the running jobs' marks, and nothing else."""
+def assert_tidy(url, running=0, locks=0):
+    """The run holds its checkpoints, the running jobs' marks, that many locks of their sweeps, and nothing else."""
     run = Run(url)
     commits = run.commits(run.sequences()).values()
     assert {item.name for item in run.items()} - {"commits", "jobs"} == {commit.attempt for commit in commits}
     assert len(run.items("commits")) == len(commits)
-    assert [run.marks(item.name) for item in run.items("jobs")] == [["started"]] * running
+    marks = [mark.partition(".")[0] for item in run.items("jobs") for mark in run.marks(item.name)]
+    assert len(run.items("jobs")) == running
+    assert sorted(marks) == ["started"] * running + ["sweep"] * locks
 
 
 def before_creating(monkeypatch, prefix, action):

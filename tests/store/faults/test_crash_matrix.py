@@ -55,6 +55,7 @@ def assert_covers(struck):
 def fail_each(url, saboteur, background, mode):
     struck = {0: [], 1: []}
     failures = []
+    locks = 0  # One that could not be deleted runs out, and goes when the job ends.
     with faulty_job(url, saboteur, background) as checkpointer:
         runs.save(checkpointer, step := 1)
         for node in (0, 1):
@@ -63,6 +64,8 @@ def fail_each(url, saboteur, background, mode):
                 failed = sabotaged_save(checkpointer, saboteur, step, (mode, node, number), lambda _: None)
                 failures.append(failed)
                 operation = saboteur.struck
+                if mode == FAIL and operation and operation.startswith("delete ['jobs/"):
+                    locks += 1
                 if runs.rank() == 0:
                     listed = runs.steps(url)
                     assert listed[-1] == step or (failed and listed[-1] == step - 1), (operation, listed)
@@ -73,7 +76,7 @@ def fail_each(url, saboteur, background, mode):
                 runs.save(checkpointer, step)
                 if runs.rank() == 0:
                     assert runs.steps(url) == [step], operation
-                    runs.assert_tidy(url, running=1)
+                    runs.assert_tidy(url, running=1, locks=locks)
                 if not operation:
                     break
                 struck[node].append(operation)
