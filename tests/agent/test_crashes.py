@@ -417,17 +417,17 @@ def _forks_while_the_agent_starts(url):
         checkpointer.resume()
         assert is_starting.wait(20)
         if not (worker := os.fork()):
-            time.sleep(60)
+            time.sleep(30)
             os._exit(0)
-        try:
-            checkpointer.save(3).result()
-            return admin.inquire(*protocol.addresses(str(url))).steps
-        finally:
-            os.kill(worker, signal.SIGKILL)
+        checkpointer.save(3).result()
+        held = admin.inquire(*protocol.addresses(str(url))).steps
+    outlived_the_job = psutil.Process(worker).status() != psutil.STATUS_ZOMBIE
+    os.kill(worker, signal.SIGKILL)
+    return held, outlived_the_job
 
 
 def test_a_worker_that_is_forked_while_the_agent_starts_does_not_hold_it_up(url):
-    assert run(1, _forks_while_the_agent_starts, url) == [[3]]
+    assert run(1, _forks_while_the_agent_starts, url) == [([3], True)]
 
 
 def _peer_dies(url):
