@@ -405,20 +405,24 @@ def test_a_forked_worker_does_not_hide_the_trainers_death(url):
 
 
 def _forks_while_the_agent_starts(url):
-    is_starting, execute = threading.Event(), subprocess._fork_exec
+    with ckptio.Checkpointer(url, {"w": _value(1)}, background=False) as checkpointer:
+        checkpointer.save(1)  # Only a job that will resume starts its agent on a thread.
+    is_starting, has_forked = threading.Event(), threading.Event()
+    execute = subprocess._fork_exec
 
     def slow_start(*args):
         is_starting.set()
-        time.sleep(0.3)
+        has_forked.wait(1)
         return execute(*args)
 
     subprocess._fork_exec = slow_start
     with ckptio.Checkpointer(url, {"w": _value(3)}, timeout=20) as checkpointer:
-        checkpointer.resume()
         assert is_starting.wait(20)
         if not (worker := os.fork()):
             time.sleep(30)
             os._exit(0)
+        has_forked.set()
+        checkpointer.resume()
         checkpointer.save(3).result()
         held = admin.inquire(*protocol.addresses(str(url))).steps
     outlived_the_job = psutil.Process(worker).status() != psutil.STATUS_ZOMBIE
