@@ -223,8 +223,18 @@ def write_direct(fd: int, data: memoryview) -> None:
 
 
 def _open(path: str) -> int:
+    return nfs.insisting(_open_unless_stale, path)
+
+
+def _open_unless_stale(path: str) -> int:
     # A regular file ignores O_NONBLOCK. A named pipe in its place would block until the deadline.
-    return nfs.insisting(lambda name: os.open(name, os.O_RDONLY | os.O_NONBLOCK), path)
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        os.fstat(fd)  # An NFS 4 client may open a deleted file from its cache, and fail only here.
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
 
 
 def _retrying(read: Callable[[], T]) -> T:

@@ -82,7 +82,9 @@ def test_a_file_added_in_the_clock_tick_of_a_listing_is_seen(clients, version):
         pytest.skip("no two additions fell within one tick of the server's clock")
 
 
-def test_a_folder_that_another_client_replaced(clients, folder):
+@pytest.mark.parametrize("repeat", range(10))
+def test_a_folder_that_another_client_replaced(clients, folder, repeat):
+    """Only now and then does a client of version 4 open the deleted file from its cache."""
     one, two = clients
     for name in ("old", "new", "newer"):
         one.call(write, folder, f"a/b/{name}", b"data")
