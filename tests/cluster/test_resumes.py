@@ -119,14 +119,18 @@ def cut_in_mid_transfer(node, training, step):
 
 def test_a_link_is_cut_while_a_replica_travels(cluster, nodes, storage, on_disk, uninterrupted):
     """The first time the link comes back, and the job goes on. The second time the node behind it is lost."""
-    first = Training.on_nodes(nodes, storage, options=on_disk, pauses=[3, PAUSE])
+    first = Training.on_nodes(nodes, storage, options=on_disk, pauses=[3, 4, 5, PAUSE])
     first.wait_for_pause(3)
     cut_in_mid_transfer(nodes[1], first, 3)
     time.sleep(LONGER_THAN_A_LINK_WAITS)
     nodes[1].restore_link()
 
+    # A snapshot that is due while the links are still down would be put off.
+    first.wait_until(lambda: first.all_have("not saved", 3))
+    first.proceed(4)
+    first.wait_for_pause(5)
+    first.proceed(5)
     wait_for_snapshot(first, storage)
-    assert first.all_have("not saved", 3)
     storage.hold_writes()
     cut_in_mid_transfer(nodes[1], first, PAUSE)
     nodes[1].destroy(silently=True)

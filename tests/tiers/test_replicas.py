@@ -239,7 +239,8 @@ def test_the_acknowledged_snapshot_outlasts_a_restart_from_one_with_no_replicas(
     assert on_hosts(TWO, _resume_and_die, url) == 2
     lose(url, "a")
     assert on_hosts(TWO, restart, url).step == 1
-    assert_nothing_is_left(url)
+    assert steps(url) == [1]
+    eventually(lambda: not nodes.agents(url))  # The second job's mark may stay until a later job saves.
 
 
 def _cut_link_once(url):
