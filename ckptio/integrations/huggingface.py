@@ -7,7 +7,7 @@ So to the Trainer every run is new: its loop counts epochs from 0, and this keep
 import logging
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -145,7 +145,7 @@ class CkptioCallback(CheckpointCallback, TrainerCallback):  # type: ignore[misc]
         self._is_accumulating = self._is_epoch_over = self._has_seen_stop = False
 
         self._fill_entries()
-        defaults = _retention_defaults(args)
+        defaults = _retention_defaults(args, self.options)
         self.open_checkpointer(
             **{name: value for name, value in defaults.items() if name not in self.options}
         )
@@ -328,11 +328,14 @@ def _keep_best_of(args: Any) -> KeepBest:
     return {"metric": metric, "mode": "max" if args.greater_is_better else "min"}
 
 
-def _retention_defaults(args: Any) -> dict[str, Any]:
-    """The retention options that the `TrainingArguments` amount to."""
+def _retention_defaults(args: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The retention options that the `TrainingArguments` amount to, beside the user's own `options`."""
     needs_best = args.load_best_model_at_end or (args.metric_for_best_model and args.save_total_limit)
+    has_limit = args.save_total_limit or options.get("keep_last") or options.get("keep_best")
     return {
         "keep_last": args.save_total_limit or None,
+        # With no limit the Trainer keeps all, where `keep_best` alone would keep the best and the newest.
+        "keep_every": 1 if needs_best and not has_limit else None,
         "keep_best": _keep_best_of(args) if needs_best else None,
     }
 

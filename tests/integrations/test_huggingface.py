@@ -129,6 +129,7 @@ WORKERS = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 SPLIT = {"accelerator_config": {"dispatch_batches": False}}
 
 
+@pytest.mark.exhaustive(but=["accumulation", "sharded", "datasets"])
 @pytest.mark.parametrize(
     ("world", "updates", "options"),
     [
@@ -198,6 +199,7 @@ def test_the_best_model_is_kept_and_loaded_and_patience_is_remembered(url, outpu
 def test_the_best_model_is_not_one_that_a_rollback_abandoned(url, output, tmp_path):
     options = {"load_best_model_at_end": True, "lr_scheduler_type": "constant"}
     run(1, job, url, output, **options)
+    assert steps(url) == [2, 4, 6], "with no save_total_limit, the Trainer keeps all"
     ckptio.annotate(url, 6, metrics={"eval_loss": -1})
     roll_back(Run(url), 2)
     [shorter] = run(1, job, url, output, max_steps=4, **options)
