@@ -25,7 +25,7 @@ ON_GPU := PYTHONPATH="$(CURDIR):$(CURDIR)/.venv-gpu$${PYTHONPATH:+:$$PYTHONPATH}
 endif
 
 .PHONY: demo test-quick test test-gpusim test-slow test-cluster test-nfs
-.PHONY: test-integrations test-integrations-gpusim test-install
+.PHONY: environments test-integrations test-integrations-gpusim test-install
 .PHONY: gpu gpu-test gpu-bench gpu-wheels lint format bench bench-all soak
 
 demo: .venv/.core
@@ -49,10 +49,13 @@ test-cluster: .venv/.dev
 test-nfs: .venv/.dev
 	$(BIN)/pytest -q -m nfs tests/backends/nfs
 
-test-integrations: .venv/.dev
+environments: .venv/.dev
+	$(BIN)/python tests/integrations/run --build
+
+test-integrations: environments
 	$(BIN)/python tests/integrations/run
 
-test-integrations-gpusim: .venv/.dev
+test-integrations-gpusim: environments
 	$(BIN)/python tests/integrations/run --gpusim
 
 test-install: .venv/.dev

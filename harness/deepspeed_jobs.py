@@ -19,6 +19,8 @@ from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_st
 from torch import nn
 from torch.distributed import distributed_c10d
 
+from harness.ranks import Job
+
 # Ranks talk through gloo alone. The shared-memory shortcut must be compiled, and outlives a killed job.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.get_accelerator().is_fp16_supported = lambda: True  # It asks for fast kernels; slow ones will do.
@@ -97,6 +99,15 @@ def _multi_tensor_adam(chunk_size, flag, tensors, rate, beta1, beta2, epsilon, s
 
 def cpu_adam(groups):
     return deepspeed.ops.adam.DeepSpeedCPUAdam(groups)
+
+
+def _use_cpu_adam():
+    cpu_adam([torch.zeros(1, requires_grad=True)])
+
+
+def compile_cpu_adam():
+    """DeepSpeed does that at the first use. On a busy machine it takes longer than a test's job may."""
+    assert Job(1, _use_cpu_adam).outcomes(timeout=1200) == [None]
 
 
 def fused_adam(groups):

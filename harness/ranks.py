@@ -21,12 +21,15 @@ from multiprocessing.util import Finalize
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
+        "omegaconf",
+        "psutil",
         "pytest",
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torch.distributed.optim",
         "torch.distributed.tensor.parallel",
         "ckptio.checkpointer",
+        "ckptio.cli",
     ]
 )
 _HOST = "HARNESS_HOST"

@@ -9,6 +9,7 @@ import pytest
 from ckptio.agent import admin, protocol
 from harness.minio import minio_server
 from tests import gpusim
+from tests.support.exhaustive import pytest_collection_modifyitems, pytest_pycollect_makeitem  # noqa: F401
 
 # No test may reach a cloud, its metadata service or the developer's own credentials. Without the `s3_url`
 # fixture, S3 requests go to this port, which is held and refuses every connection.

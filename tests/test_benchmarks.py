@@ -21,6 +21,7 @@ def run_tiny(name, *arguments):
     return done.stdout
 
 
+@pytest.mark.exhaustive
 def test_recovery_times_each_fault_beside_the_cold_loads():
     output = run_tiny("recovery")
     assert output.count("the ranks read from") == 3
@@ -30,6 +31,7 @@ def test_recovery_times_each_fault_beside_the_cold_loads():
     assert "of training lost" in output
 
 
+@pytest.mark.exhaustive
 def test_goodput_trains_through_each_kind_of_fault():
     output = run_tiny("goodput", *([] if HAS_DCP_FOR_S3 else ["--no-dcp"]))
     assert all(fault in output for fault in ("a crash", "a lost node", "an outage"))

@@ -65,6 +65,19 @@ def test_passing(): pass
 def test_failing(): assert False
 """
 
+CASES = """
+import pytest
+
+@pytest.mark.exhaustive
+def test_whole(): pass
+
+@pytest.mark.exhaustive(but=["ddp"])
+@pytest.mark.parametrize("layout", ["ddp-2", "ddp-3", "fsdp"])
+def test_layouts(layout): pass
+
+def test_plain(): pass
+"""
+
 
 def outcomes(folder, source, *options, ci, **variables):
     """How many tests of a file end in each way, under this suite's conftest.py."""
@@ -89,6 +102,15 @@ def test_under_ci_a_whole_file_may_not_skip(tmp_path):
 def test_the_quick_run_leaves_out_just_the_tests_that_start_a_process(tmp_path):
     counts = outcomes(tmp_path, PROCESSES, "-p", "tests.support.quick", ci=True)
     assert counts == {"left out": 4, "passed": 1, "failed": 1}
+
+
+def test_exhaustive_cases_run_on_request(tmp_path):
+    assert outcomes(tmp_path, CASES, ci=True, EXHAUSTIVE="") == {"passed": 3, "deselected": 2}
+    assert outcomes(tmp_path, CASES, ci=True, EXHAUSTIVE="1") == {"passed": 5}
+
+
+def test_a_usual_case_must_exist(tmp_path):
+    assert outcomes(tmp_path, CASES.replace('["ddp"]', '["zero"]'), ci=True) == {"error": 1}
 
 
 def test_without_a_gpu_its_tests_skip(tmp_path):

@@ -18,20 +18,21 @@ jobs:
       matrix:
         # Apart, since the environments of all of them would not fit on a runner's disk.
         targets:
-          - lint demo test-quick test test-gpusim
+          - lint demo test test-gpusim
           - test-slow test-cluster test-nfs
           - test-integrations test-integrations-gpusim
           - test-install
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 120
     # The NFS rig boots Debian's user-mode kernel. Other tests mount a loop device, make namespaces and a memory
     # cgroup, and become another user, for which they must be root and see the runner's devices and cgroups.
     container:
       image: python:3.11-bookworm
       options: --privileged --init --cgroupns=host --volume /dev:/dev
     env:
-      # The weekly run has no pins, and so shows what the newest releases break.
+      # The weekly run has no pins, and so shows what the newest releases break. It also runs every case.
       CONSTRAINTS: ${{ github.event_name == 'schedule' && '/dev/null' || 'constraints.txt' }}
+      EXHAUSTIVE: ${{ github.event_name == 'schedule' && '1' || '' }}
       PIP_NO_CACHE_DIR: "1"
     steps:
       - uses: actions/checkout@v4

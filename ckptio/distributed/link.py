@@ -8,7 +8,8 @@ A link is a gloo group of two. The receiver leads a transfer: it asks for one pa
 none. So gloo is never sent more than a buffer holds, which would abort the process.
 
 When a connection breaks, gloo wakes only the waits for operations that have not begun. So nobody waits for a packet:
-the receiver waits for the empty marker that follows it, and the sender for the next request.
+the receiver waits for the empty marker that follows it, and the sender for the next request. If it breaks in the
+instant in which one of those is on its way, the wait ends only with the link's patience.
 """
 
 import ctypes

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -111,6 +112,7 @@ def _without_each(folder, names):
             raise
 
 
+@pytest.mark.exhaustive
 def test_a_run_continues_exactly_without_any_one_private_name(tmp_path):
     names = private_names()
     assert {"torch._weights_only_unpickler", "torch.distributed.distributed_c10d._get_default_store"} <= {

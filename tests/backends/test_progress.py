@@ -149,6 +149,7 @@ def test_retries_go_on_past_the_timeout_while_they_get_further(s3_url, proxy, hu
     assert [rule.hits for rule in rules] == [1, 1]
 
 
+@pytest.mark.exhaustive(but=["200000"])
 @pytest.mark.slow
 @pytest.mark.parametrize("rate", [200e3, 1e6])
 def test_eight_connections_on_a_slow_link_never_seem_stalled(s3_url, proxy, rate):
@@ -162,6 +163,7 @@ def test_eight_connections_on_a_slow_link_never_seem_stalled(s3_url, proxy, rate
     assert watch.longest_gap < 4
 
 
+@pytest.mark.exhaustive(but=["black hole"])
 @pytest.mark.slow
 @pytest.mark.parametrize("outage", OUTAGES)
 def test_a_call_goes_through_soon_after_a_long_outage(s3_url, proxy, outage):

@@ -376,6 +376,7 @@ def test_over_a_thousand_keys_on_a_few_connections(s3_url):
     assert backend.list() == []
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_file_over_5_gib(s3_url, minio):
     block, count = 4 << 20, 1290

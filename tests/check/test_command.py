@@ -79,6 +79,7 @@ def test_nondeterministic_arithmetic_is_said_and_the_scratch_folder_can_be_kept(
     assert str(kept) in output.err and (kept / "repeat/output.log").exists()
 
 
+@pytest.mark.exhaustive(but=["ddp"])
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", sorted(RECIPES - {"mixed_streams"}))
 def test_the_recipes_pass_under_torchrun(check, recipe, tmp_path, monkeypatch):
@@ -101,6 +102,7 @@ def test_the_recipes_pass_under_torchrun(check, recipe, tmp_path, monkeypatch):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_recipe_with_streams_passes(check, s3_url, tmp_path, monkeypatch):
     pytest.importorskip("streaming")

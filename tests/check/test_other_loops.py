@@ -103,6 +103,7 @@ def _with_masters(url, optimizer_class):
             ckpt.save(step)
 
 
+@pytest.mark.exhaustive(but=["Adam"])
 @pytest.mark.parametrize(
     ("optimizer_class", "kind"), [(torch.optim.Adam, "optimizer"), (torch.optim.SGD, "weights")]
 )
@@ -133,6 +134,7 @@ def _one_for_each_save(url):
             ckpt.save(step)
 
 
+@pytest.mark.exhaustive(but=["_one_for"])
 @pytest.mark.parametrize("script", [_compiled, _one_for_each_save])
 def test_a_right_loop_passes(url, script):
     verdict = check_forked(script, str(url))

@@ -14,6 +14,7 @@ def check(url, habits, **options):
     return check_forked(train, str(url), habits.split(), **options)
 
 
+@pytest.mark.exhaustive(but=["accumulates"])
 @pytest.mark.parametrize(
     ("habits", "launches", "note"),
     [
@@ -59,6 +60,18 @@ FAULTS = [
 ]
 
 
+@pytest.mark.exhaustive(
+    but=[
+        "prefetch",
+        "no-scheduler-",
+        "cycle",
+        "no-resume",
+        "no-optimizer",
+        "ignores-step-",
+        "no-average",
+        "seeds-late",
+    ]
+)
 @pytest.mark.parametrize(
     ("habits", "kind", "step", "entry", "cause"), [*FAULTS[:3], *(slow(*case) for case in FAULTS[3:])]
 )
@@ -82,6 +95,7 @@ def test_nondeterministic_arithmetic_is_no_fault(url):
     assert verdict.is_nondeterministic and not verdict.faults and verdict.launches == 3
 
 
+@pytest.mark.exhaustive(but=["prefetch", "no-scheduler"])
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("habit", "kind"),

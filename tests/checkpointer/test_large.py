@@ -76,6 +76,7 @@ def _bounded(url, side):
     return max(saving, loading)
 
 
+@pytest.mark.exhaustive(but=["12000"])
 @pytest.mark.parametrize("side", [12_000, pytest.param(28_000, marks=pytest.mark.slow)])
 def test_a_blocking_save_and_a_load_need_a_fixed_amount_of_memory(url, side):
     assert max(run(2, _bounded, url, side)) < 230 < side * side * 2 >> 20

@@ -43,11 +43,13 @@ def finish(job):
                 process.kill()
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_run_on_s3(s3_url, uninterrupted):
     output = finish(start([*demo.TORCHRUN, "--nproc-per-node", "2", "--max-restarts", "1", *RECIPE], s3_url))
     assert uninterrupted in output and "Resumed step 36" in output and "from memory" in output, output
 
 
+@pytest.mark.exhaustive
 def test_two_torchrun_nodes_share_one_folder(url, uninterrupted):
     def launch(recipe):
         where = ["--nnodes", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]

@@ -100,6 +100,9 @@ WAYS = {
 }
 
 
+@pytest.mark.exhaustive(
+    but=["a new run with", "a step of", "a fine-tune in place", "a new rate", "a part of"]
+)
 @pytest.mark.parametrize("way", WAYS)
 def test_three_restarts_change_nothing(tmp_path, sources, way):
     copied, options, arguments, first = WAYS[way]

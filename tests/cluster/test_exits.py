@@ -10,6 +10,7 @@ from tests.cluster.training import PATIENCE, Training
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
+@pytest.mark.exhaustive(but=["the store"])
 @pytest.mark.parametrize(("lost", "replicas"), [(0, 1), (1, 0)], ids=["the store's node", "another node"])
 def test_the_survivor_of_a_node_that_vanishes_while_it_writes_ends_with_its_own_exception(
     cluster, storage, lost, replicas
@@ -46,6 +47,7 @@ def test_a_script_that_is_the_first_process_of_a_container_commits_before_it_exi
     assert training.launchers[0].output().endswith(f"ArithmeticError: {FAILURE}\n")
 
 
+@pytest.mark.exhaustive(but=["three"])
 @pytest.mark.parametrize("ranks", [[2], [1, 1, 1]], ids=["one node", "three nodes"])
 def test_torchrun_is_the_first_process_of_a_container_and_one_rank_raises(cluster, storage, ranks):
     """The other ranks wait in a collective until that one has exited. Each container then ends with its agent."""

@@ -112,6 +112,7 @@ def test_the_parts_of_the_manifest_name_each_other():
     assert int(variables["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) < POD["terminationGracePeriodSeconds"]
 
 
+@pytest.mark.exhaustive
 def test_kubernetes_replaces_the_pod_with_the_rendezvous(cluster, storage, run_variables, final_weights):
     """That ends the other containers too, and their agents. Their emptyDirs have all that is left."""
     storage.hold_writes()

@@ -159,6 +159,7 @@ def test_a_restart_on_two_nodes(cluster, nodes, storage, on_disk, tmp_path):
     restart.assert_continues(SNAPSHOT, two_ranks)
 
 
+@pytest.mark.exhaustive
 def test_elastic_torchrun_restarts_its_ranks_when_a_lost_node_is_replaced(
     cluster, nodes, storage, uninterrupted
 ):

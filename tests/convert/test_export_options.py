@@ -495,6 +495,7 @@ def test_the_call_needs_no_torch_without_these_options(tmp_path):
     subprocess.run([sys.executable, "-c", code, url, tmp_path / "out"], check=True)
 
 
+@pytest.mark.exhaustive(but=["out.safetensors"])
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("name", "count"),

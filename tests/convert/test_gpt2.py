@@ -68,6 +68,7 @@ def fine_tune(hub, base, url, kill_at=None):
         return first, model.eval()(PROMPT).logits.numpy()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_gpt2_is_imported_fine_tuned_merged_and_exported(tmp_path):

@@ -85,6 +85,7 @@ def _train(url, stop, options):
     return {name: value.cpu() for name, value in model.state_dict().items()}
 
 
+@pytest.mark.exhaustive(but=["{'fused", "{'capt"])
 @pytest.mark.parametrize("options", [{}, {"fused": True}, {"capturable": True}], ids=str)
 def test_a_run_with_dropout_continues_exactly(url, options):
     run(1, _train, url, 3, options)

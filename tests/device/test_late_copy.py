@@ -124,6 +124,7 @@ def _torn_by(url, room, durable):
     ]
 
 
+@pytest.mark.exhaustive(but=["mixed", "clones"])
 @pytest.mark.parametrize(
     ("room", "durable"),
     [(PLENTY, True), (100_000, True), (0, True), (0, False)],

@@ -159,6 +159,7 @@ def without_the_optimizer(url):
             ckpt.save(number)
 
 
+@pytest.mark.exhaustive
 def test_check_resume_names_a_missing_optimizer(tmp_path):
     """It holds the master weights, so those differ too."""
     fault, *_ = check_forked(without_the_optimizer, str(tmp_path), ranks=2, steps=2).faults

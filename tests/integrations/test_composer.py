@@ -196,6 +196,7 @@ def test_two_nodes_with_three_streams_and_an_eval_loader(tmp_path, shards):
     assert steps(folder) == [8, 10]
 
 
+@pytest.mark.exhaustive(but=["DDP and EMA", "part of"])
 @pytest.mark.parametrize(
     ("world", "updates", "options"),
     [

@@ -24,6 +24,11 @@ from tests.support.gates import warnings_logged
 CONTEXT.set_forkserver_preload(
     [__name__, "torch._dynamo", "ckptio.checkpointer", "ckptio.integrations.deepspeed"]
 )
+pytestmark = pytest.mark.timeout(300, func_only=True)
+
+
+def setup_module():
+    jobs.compile_cpu_adam()
 
 
 def assert_equal(actual, expected):
@@ -75,6 +80,18 @@ SETUPS = {
 COMPILES_A_SECOND_KERNEL = {"stage 0, fused": pytest.mark.slow}
 
 
+@pytest.mark.exhaustive(
+    but=[
+        "stage 1]",
+        "stage 2, acc",
+        "stage 2, fp16",
+        "stage 2, experts",
+        "stage 2, offload",
+        "stage 3]",
+        "stage 0, fp32",
+        "stage 0, fused",
+    ]
+)
 @pytest.mark.parametrize(
     "setup", [pytest.param(name, marks=COMPILES_A_SECOND_KERNEL.get(name, ())) for name in SETUPS]
 )

@@ -23,6 +23,11 @@ from tests.integrations.engine_runs import (
 CONTEXT.set_forkserver_preload(
     [__name__, "torch._dynamo", "ckptio.checkpointer", "ckptio.integrations.deepspeed"]
 )
+pytestmark = pytest.mark.timeout(300, func_only=True)
+
+
+def setup_module():
+    jobs.compile_cpu_adam()
 
 
 class Training:

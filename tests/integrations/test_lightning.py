@@ -189,6 +189,7 @@ def test_two_ranks_killed_in_mid_epoch(tmp_path, strategy):
     assert steps(tmp_path) == [2, 4, 6]
 
 
+@pytest.mark.exhaustive(but=["workers", "cycled", "own iterator]", "accumulation", "limit and"])
 @pytest.mark.parametrize(
     ("updates", "options"),
     [

@@ -62,6 +62,7 @@ def saved(tmp_path_factory):
     return found
 
 
+@pytest.mark.exhaustive(but=["plain", "ddp", "fsdp2-3", "fsdp1-2", "zero", "tp", "pipeline-2"])
 @pytest.mark.parametrize(("layout", "world"), LAYOUTS)
 def test_a_layout_loads_every_other_and_continues_its_own_exactly(saved, layout, world):
     results = run(world, _load_each, layout, [url for url, _, _ in saved.values()], saved[layout, world][0])
@@ -269,6 +270,7 @@ def _ddp_on_three(url, stop, options):
     return model.state_dict()
 
 
+@pytest.mark.exhaustive(but=["{}"])
 @pytest.mark.parametrize(
     "options",
     [{}, {"bucket_cap_mb": 0.1, "gradient_as_bucket_view": True}, {"find_unused_parameters": True}],

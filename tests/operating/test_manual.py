@@ -156,6 +156,7 @@ def assert_ends_as_uninterrupted(recipe, kills, uninterrupted, copy_after):
     return deaths
 
 
+@pytest.mark.exhaustive(but=["spike", "evaluator", "annealing"])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_survives_some_kills(recipe, uninterrupted, copy_after):
     kills = Kills(at_calls=True, at_writes=True, share=0.12)
@@ -176,6 +177,7 @@ def test_a_recipe_survives_a_kill_around_each_call(recipe, uninterrupted, copy_a
     assert stages <= set(deaths)
 
 
+@pytest.mark.exhaustive(but=["spike", "evaluator"])
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_survives_a_kill_at_each_write(recipe, uninterrupted, copy_after):
@@ -271,6 +273,7 @@ def test_the_export_is_the_mean_of_the_current_branch(copy_after):
     torch.testing.assert_close(load_file(folder / "model.safetensors"), means, rtol=0, atol=0)
 
 
+@pytest.mark.exhaustive(but=["spike", "new head"])
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["spike", "annealing", "new head", "new rate", "logger", "mixture"])
 def test_check_resume_passes_a_recipe(recipe, copy_after, cli, monkeypatch):

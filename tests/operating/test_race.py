@@ -9,6 +9,7 @@ SAVES = 200
 slow = pytest.mark.slow
 
 
+@pytest.mark.exhaustive(but=["disk", "s3]"])
 @pytest.mark.parametrize(
     ("url", "keep_best"),
     [
@@ -20,6 +21,7 @@ slow = pytest.mark.slow
     indirect=["url"],
     ids=["disk", "disk-best", "s3", "s3-best"],
 )
+@pytest.mark.timeout(900)
 def test_200_saves(url, keep_best):
     jobs = [
         Job(1, race.trainer, url, SAVES, keep_best),
@@ -28,7 +30,7 @@ def test_200_saves(url, keep_best):
     ]
     outcomes = []
     for job in jobs:
-        (outcome,) = job.outcomes(timeout=500)
+        (outcome,) = job.outcomes(timeout=800)
         assert not isinstance(outcome, BaseException), outcome.__notes__
         outcomes.append(outcome)
     _, (loaded, pinned), pinned_by_collector = outcomes

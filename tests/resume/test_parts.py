@@ -81,6 +81,7 @@ def test_random_loaders_with_workers(tmp_path):
     run(1, compare_all, tmp_path, drawn(range(0, 6 * 5, 5), [1, 2]), 1)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "workers"), [(4, [0]), (1, [1, 2, 3])], ids=["no workers", "workers"])
 def test_many_random_loaders(tmp_path, count, workers):

@@ -122,6 +122,7 @@ def test_random_skips_with_workers(tmp_path, kind):
     run(1, check_random_cases, tmp_path, [kind], 2, 0, None)
 
 
+@pytest.mark.exhaustive(but=["shuffled", "streaming]", "buffered", "hugging face]"])
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", SEEKING + READING)
 def test_random_skips_of_every_kind_with_workers(tmp_path, shards, alone_with_streaming, kind):

@@ -181,6 +181,7 @@ def _many_saves(url, count):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("ckptio")]
 
 
+@pytest.mark.exhaustive(but=["200"])
 @pytest.mark.parametrize("count", [200, pytest.param(1000, marks=pytest.mark.slow)])
 def test_resources_stay_flat_with_the_collector_off_and_nothing_is_left(url, count):
     run(2, _many_saves, url, count)

@@ -130,6 +130,7 @@ def _slowly(url, background, options):
     return loop.warnings
 
 
+@pytest.mark.exhaustive(but=["2-True"])
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"timeout": 3.5}], ids=["stall", "timeout"])
 @pytest.mark.parametrize(("world", "background"), [(1, True), (2, True), (2, False)])

@@ -55,6 +55,7 @@ def _load_each(url, layout, steps):
     return held
 
 
+@pytest.mark.exhaustive(but=["2-", "3-", "4-hsdp"])
 @pytest.mark.parametrize(
     ("world", "layout", "first"),
     [

@@ -61,6 +61,7 @@ def _lost_in_an_outage(proxy, url, signs, kind, *, world, patience, until, **opt
     return max(lost)
 
 
+@pytest.mark.exhaustive(but=["refused-background", "503-blocking", "reset-background"])
 @pytest.mark.parametrize("background", [True, slow(False)], ids=["background", "blocking"])
 @pytest.mark.parametrize("kind", [OUTAGES[0], *map(slow, OUTAGES[1:])])
 def test_saves_are_put_off_and_go_on_afterwards(proxy, s3_url, tmp_path, kind, background):
@@ -72,6 +73,7 @@ def test_saves_are_put_off_and_go_on_afterwards(proxy, s3_url, tmp_path, kind, b
     )
 
 
+@pytest.mark.exhaustive(but=["black hole"])
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "world", "background", "timeout"),
@@ -99,6 +101,7 @@ def _one_long_file(url, background):
         return checkpointer.maybe_save(1).result().elapsed
 
 
+@pytest.mark.exhaustive(but=["background"])
 @pytest.mark.slow
 @pytest.mark.parametrize("background", [True, False], ids=["background", "blocking"])
 def test_a_file_may_take_longer_than_timeout_while_bytes_flow(proxy, s3_url, background):

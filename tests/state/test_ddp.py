@@ -172,6 +172,7 @@ def test_three_ranks_continue_exactly(url):
     _check(url, 3, SETUPS, (3,))
 
 
+@pytest.mark.exhaustive(but=["(1,)"])
 @pytest.mark.parametrize("stops", [(1,), (2,), pytest.param((1, 1, 2, 2), marks=pytest.mark.slow)], ids=str)
 def test_a_run_continues_exactly_while_ddp_is_still_choosing_its_order(url, stops):
     """A second stop at one step saves right after a resume."""

@@ -55,6 +55,7 @@ def test_a_save_inside_a_window_resumes_exactly_in_a_new_process(url):
     )
 
 
+@pytest.mark.exhaustive(but=["ddp", "zero", "fsdp2-True", "fsdp1-False"])
 @pytest.mark.parametrize(
     ("layout", "no_sync"),
     [

@@ -68,6 +68,7 @@ def _fine_tune(url, layout, die_after=None):
     return gather(state)
 
 
+@pytest.mark.exhaustive(but=["fsdp2"])
 @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
 def test_a_lora_fine_tune_writes_under_a_twentieth_also_after_a_kill(url, tmp_path, layout):
     assert all(isinstance(outcome, Died) for outcome in outcomes(2, _fine_tune, url, layout, die_after=2))

@@ -167,6 +167,7 @@ def _train_and_save(layout, url):
     return saved
 
 
+@pytest.mark.exhaustive(but=["fsdp1-flat"])
 @pytest.mark.parametrize(("layout", "world"), [("fsdp1-flat", 3), ("fsdp2+tp", 4)])
 def test_real_parallel_layouts_give_whole_arrays(url, layout, world):
     saved = join(run(world, _train_and_save, layout, url, nodes=2 if world == 4 else 1))

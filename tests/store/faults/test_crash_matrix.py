@@ -84,6 +84,7 @@ def fail_each(url, saboteur, background, mode):
     return failures
 
 
+@pytest.mark.exhaustive(but=["fail-disk", "lose the reply-disk-True", "fail-s3-True"])
 @pytest.mark.parametrize(
     ("url", "background"),
     [
@@ -123,6 +124,7 @@ def recover_and_crash(url, saboteur, background, step, plan, reported):
             sabotaged_save(checkpointer, saboteur, step + 1, plan, report)
 
 
+@pytest.mark.exhaustive(but=["disk"])
 @pytest.mark.parametrize(
     ("url", "background", "mode"),
     [

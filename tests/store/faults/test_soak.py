@@ -12,6 +12,7 @@ from harness.soak.promises import Promises
 from harness.soak.runs import soak_run
 
 
+@pytest.mark.exhaustive(but=["two", "three"])
 @pytest.mark.parametrize(
     ("seed", "count"),
     [

@@ -255,7 +255,8 @@ def seeded():
     generators.set_globals(before)
 
 
-@pytest.mark.parametrize("seeds", [range(250), pytest.param(range(250, 2000), marks=pytest.mark.slow)])
+@pytest.mark.exhaustive(but=["seeds0"])
+@pytest.mark.parametrize("seeds", [range(120), pytest.param(range(120, 2000), marks=pytest.mark.slow)])
 def test_fuzzed_records_load_or_raise_a_checkpoint_error(folder, tmp_path, seeded, seeds):
     with ckptio.Checkpointer(
         original := tmp_path / "original", rich_state(True), background=False
