@@ -9,7 +9,6 @@ from math import prod
 from operator import itemgetter
 from typing import NamedTuple
 
-import numpy as np
 from fastcrc import crc32
 
 from ckptio.backends.contract import Stream
@@ -39,6 +38,8 @@ def copy_bytes(into: memoryview, data: memoryview) -> None:
     if len(data) < 128 << 10:
         into[:] = data
     else:  # NumPy lets other threads run meanwhile, which only pays for a large copy.
+        import numpy as np  # Only here, since it would be a third of an agent's start.
+
         np.frombuffer(into, np.uint8)[:] = np.frombuffer(data, np.uint8)
 
 
