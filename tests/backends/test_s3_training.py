@@ -51,6 +51,7 @@ def patiently(job, *args, **options):
     return job(*args, **options)
 
 
+@pytest.mark.slow
 def test_a_run_is_exact_while_a_third_of_the_requests_fail(s3_url, proxy):
     chance = random.Random(2)
     rules = [

@@ -58,6 +58,7 @@ def check(scratch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_right_script_in_a_shell_wrapper_passes_and_is_not_taken_for_finished(check, url, scratch):
     line = shlex.join([sys.executable, SCRIPT, str(url), "worker"])
     output = check("sh", "-c", f"{line}; touch {shlex.quote(str(url))}-uploaded")

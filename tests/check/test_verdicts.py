@@ -90,6 +90,7 @@ def test_a_counter_that_training_depends_on_is_named(url):
     assert verdict.first_difference == (4, "model/0.weight") and verdict.launches == 3
 
 
+@pytest.mark.slow
 def test_nondeterministic_arithmetic_is_no_fault(url):
     verdict = check(url, "nondeterministic clock peeks")
     assert verdict.is_nondeterministic and not verdict.faults and verdict.launches == 3

@@ -77,6 +77,7 @@ def load_wrapped(sources, url):
     return loaded
 
 
+@pytest.mark.slow
 def test_every_source_fills_every_wrapping(tmp_path):
     sources = {kind: save_as(kind, Net(1), tmp_path / kind) for kind in KINDS}
     for loaded in run(2, load_wrapped, sources, tmp_path / "run"):

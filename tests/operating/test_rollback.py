@@ -135,6 +135,7 @@ def test_a_step_means_the_current_branch_even_if_that_has_diverged(cli, folder):
     assert [info.diverged for info in ckptio.list_checkpoints(folder) if info.pinned] == [True]
 
 
+@pytest.mark.exhaustive(but=["True-2", "False-1"])
 @pytest.mark.parametrize("step", [1, 2])
 @pytest.mark.parametrize("agents_live", [True, False])
 def test_a_dead_job_s_snapshots_do_not_undo_it(cli, folder, step, agents_live):

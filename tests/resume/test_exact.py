@@ -93,6 +93,7 @@ def same_as_unwrapped(folder, kinds, **options):
         assert wrapped == train(folder / "b", kind, size=10, wrap=False, **options), kind
 
 
+@pytest.mark.exhaustive(but=["persistent", "none"])
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, PERSISTENT], ids=["none", "fresh", "persistent"])
 def test_wrapping_changes_nothing(tmp_path, shards, alone_with_streaming, options):
     kinds = [
@@ -117,7 +118,7 @@ def test_a_peek_moves_a_streaming_dataset_on_as_it_does_the_bare_one(shards, alo
     assert run(1, epochs_after_a_peek, shards, True) == run(1, epochs_after_a_peek, shards, False)
 
 
-@pytest.mark.exhaustive(but=["0]", "4]", "7]"])
+@pytest.mark.exhaustive(but=["7]"])
 @pytest.mark.parametrize("seed", range(10))
 def test_random_stops_always_give_the_uninterrupted_result(tmp_path, shards, alone_with_streaming, seed):
     choose = random.Random(seed)

@@ -4,6 +4,8 @@ import signal
 import time
 from importlib import import_module
 
+import pytest
+
 import ckptio
 from harness.ranks import Died
 from tests.resume.host import outcomes, run
@@ -31,6 +33,7 @@ def test_ddp(tmp_path, monkeypatch):
     assert killed_and_resumed(monkeypatch, 2, "ddp", tmp_path / "killed").startswith("step 24,")
 
 
+@pytest.mark.slow
 def test_mixed_streams(tmp_path, monkeypatch, s3_url, alone_with_streaming):
     bucket = s3_url.split("/")[2]
     monkeypatch.setenv("BUCKET", bucket)

@@ -80,6 +80,7 @@ def resumed_in_a_spawned_worker(shards):
     assert ids(second) == ids(batches)
 
 
+@pytest.mark.exhaustive
 def test_spawned_workers_find_the_moved_dataset(shards):
     run(1, resumed_in_a_spawned_worker, shards)
 

@@ -168,6 +168,7 @@ SETUPS = [
 ]
 
 
+@pytest.mark.slow
 def test_three_ranks_continue_exactly(url):
     _check(url, 3, SETUPS, (3,))
 
@@ -260,6 +261,7 @@ def _train_without(url, names, stop):
     return outcomes
 
 
+@pytest.mark.slow
 def test_a_name_that_ddp_has_lost_is_noticed_and_training_goes_on(url):
     names = [
         *("log", "_comm_hooks", "_get_ddp_logging_data", "_build_params_for_reducer", "_ddp_init_helper"),

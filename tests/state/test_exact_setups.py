@@ -91,6 +91,7 @@ def _train(url, stop, setup):
     return [_local(parameter).detach() for parameter in model.parameters()]
 
 
+@pytest.mark.exhaustive(but=["2-ddp", "2-fsdp1", "2-homemade", "2-replicate", "3-ddp", "3-replicate]"])
 @pytest.mark.parametrize(
     ("world", "setup"),
     [

@@ -288,6 +288,7 @@ def scaled_job(url, until, decay=0.01):
     return job(url, until, lr=0.1 * ranks, length=41 // ranks, decay=decay)[1]
 
 
+@pytest.mark.slow
 def test_settings_that_follow_the_number_of_ranks_are_no_edit(url):
     run(2, scaled_job, url, 3)
     assert all(

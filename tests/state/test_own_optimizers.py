@@ -160,6 +160,7 @@ class Sharded(Setup):
         return train({"model": model, "optimizer": optimizer}, model, optimizer)
 
 
+@pytest.mark.exhaustive(but=["BareState", "ByRow"])
 @pytest.mark.parametrize("kind", [Listing, ByRow, Unpickling, BareState])
 def test_sharded_state_that_a_fresh_optimizer_does_not_have(url, kind):
     assert_resumes_exactly(url, Sharded(kind), 2)

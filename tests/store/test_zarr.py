@@ -350,6 +350,7 @@ def test_the_agent_finishes_the_seams_of_a_rank_that_died(url):
     _assert_uneven(url)
 
 
+@pytest.mark.slow
 def test_zarr_python_reads_a_checkpoint_in_a_bucket(s3_url):
     run(3, _save_uneven, s3_url)
     group = zarr.open_group(f"{s3_url}/{opened(s3_url).commit.attempt}/arrays", mode="r")

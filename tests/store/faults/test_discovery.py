@@ -188,6 +188,7 @@ def test_a_run_deleted_under_its_job_goes_on(folder):
     assert train(folder) == 3
 
 
+@pytest.mark.exhaustive(but=["disk", "s3-True"])
 @pytest.mark.parametrize("background", [True, False])
 def test_of_two_jobs_the_second_to_commit_gets_an_error(url, background):
     train(url, 1)
