@@ -25,7 +25,7 @@ ON_GPU := PYTHONPATH="$(CURDIR):$(CURDIR)/.venv-gpu$${PYTHONPATH:+:$$PYTHONPATH}
 endif
 
 .PHONY: demo test-quick test test-gpusim test-slow test-cluster test-nfs
-.PHONY: environments test-integrations test-integrations-gpusim test-install
+.PHONY: test-integrations test-integrations-gpusim test-install
 .PHONY: gpu gpu-test gpu-bench gpu-wheels lint format bench bench-all soak
 
 demo: .venv/.core
@@ -49,13 +49,10 @@ test-cluster: .venv/.dev
 test-nfs: .venv/.dev
 	$(BIN)/pytest -q -m nfs tests/backends/nfs
 
-environments: .venv/.dev
-	$(BIN)/python tests/integrations/run --build
-
-test-integrations: environments
+test-integrations: .venv/.dev
 	$(BIN)/python tests/integrations/run
 
-test-integrations-gpusim: environments
+test-integrations-gpusim: .venv/.dev
 	$(BIN)/python tests/integrations/run --gpusim
 
 test-install: .venv/.dev

@@ -158,6 +158,7 @@ WITH_THE_NEWEST_PYTHON = paths(
 """These lean on the interpreter: on its threads, processes, buffers, generators and introspection."""
 
 
+@pytest.mark.exhaustive
 def test_the_wheel_works_with_the_newest_python(wheel, new_environment):
     # Streaming asks for a NumPy that has no build for this Python, so it gets its dependencies without their limits.
     streaming = "mosaicml-streaming"
