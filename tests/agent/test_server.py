@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -420,3 +422,8 @@ def test_the_messages_that_cross_releases_keep_their_form(message, fields):
     tag = type(message).__name__
     assert tag in ("Inquire", "Dismiss", "Status")
     assert msgpack.decode(msgpack.encode(message)) == {"type": tag, **fields}
+
+
+def test_an_agent_starts_without_numpy():
+    script = "import sys, ckptio.agent.server; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -64,6 +64,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.exhaustive(but=["tensor", "data, fp32", "pipeline", "experts"])
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_a_killed_run_ends_like_an_uninterrupted_one(tmp_path, layout):
     expected = run(2, recipe, tmp_path / "whole", layout, 0)

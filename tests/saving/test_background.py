@@ -253,11 +253,10 @@ def _prepared(url):
         train(state, range(1))
         size = checkpointer.save(1).result().size
         assert size - 4096 <= touched and staging.size == size
-        libraries = Path(f"/proc/{own_agent().pid}/maps").read_text()
-        assert "torch" not in libraries and "numpy" not in libraries
+        assert "torch" not in Path(f"/proc/{own_agent().pid}/maps").read_text()
 
 
-def test_the_buffer_is_ready_before_the_first_save_and_the_agent_has_neither_torch_nor_numpy(url):
+def test_the_buffer_is_ready_before_the_first_save_and_the_agent_has_no_torch(url):
     run(1, _prepared, url)
 
 
