@@ -13,8 +13,8 @@ from torch import nn
 
 from tests.integrations.differential import compare
 
-# Their state dicts hold instances of the library's classes or enums, which only pickle can store.
-HOLD_OBJECTS = {f"pytorch_optimizer/{name}" for name in ("conda", "scalableshampoo", "scion", "scionlight")}
+# Their state dicts hold instances of the library's classes, which only pickle can store.
+HOLD_OBJECTS = {f"pytorch_optimizer/{name}" for name in ("conda", "scalableshampoo")}
 
 ARGUMENTS = {
     "bsam": {"num_data": 100},
@@ -126,4 +126,4 @@ def test_how_many_are_exact(outcomes):
     """By torch, and by ckptio. timm's Adahessian has a random generator that is not in its state dict."""
     listed = [outcome for name, outcome in outcomes.items() if name not in OTHERS]
     counts = Counter((outcome.torch == "exact", outcome.ckptio == "exact") for outcome in listed)
-    assert counts == {(True, True): 212, (True, False): len(HOLD_OBJECTS), (False, False): 1}
+    assert counts == {(True, True): 214, (True, False): len(HOLD_OBJECTS), (False, False): 1}
