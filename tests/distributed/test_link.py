@@ -308,9 +308,8 @@ def _closed_at_random_moments(rounds):
             for turn in itertools.count():
                 _exchange(link, turn % 2 == world.rank, data[: 3 << (turn * 7 + number) % 21])
         unnoticed += "in time" in str(caught.value)
-    assert (
-        unnoticed <= 1 + rounds // 100
-    )  # A close that meets a frame on its way costs the peer its patience.
+    # A close that meets a frame on its way costs the peer its patience.
+    assert unnoticed <= 1 + rounds // 100
     # A thread that was just ending may have been counted at the start.
     eventually(lambda: all(map(operator.le, resources(world), before)))
 

@@ -1,4 +1,4 @@
-"""The mark `exhaustive`, for long tests that go through more cases of something which another test covers.
+"""The mark `exhaustive`, for the tests and cases that take too long to run at every push.
 
     @pytest.mark.exhaustive                          # The test runs only with EXHAUSTIVE=1.
     @pytest.mark.exhaustive(but=["ddp", "fsdp2"])    # The cases whose ids begin so run always.
